@@ -1,0 +1,1 @@
+"""Check, time and compare attention kernels."""

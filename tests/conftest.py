@@ -1,0 +1,13 @@
+import pytest
+
+
+def pytest_runtest_setup(item):
+    needs_hopper = item.get_closest_marker("hopper")
+    if not (needs_hopper or item.get_closest_marker("gpu")):
+        return
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if needs_hopper and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs an H100 or H200")
