@@ -1,0 +1,51 @@
+"""The `attnbench` program: its commands, and how errors end it."""
+
+import signal
+import sys
+from importlib import import_module
+
+import typer
+
+from attnbench.errors import Exit, UsageError
+
+# Each module has a function `command`.
+_COMMANDS = {
+    "list": "listing",
+    "sweep": "sweep",
+    "verify": "verify",
+    "fuzz": "fuzz",
+    "replay": "replay",
+    "compare": "compare",
+    "report": "report",
+    "capture": "capture",
+}
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Is this attention kernel right, how fast is it, and should I switch?",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(lambda: None)
+    for name, module in _COMMANDS.items():
+        try:
+            app.command(name)(import_module(f"attnbench.cli.{module}").command)
+        except ModuleNotFoundError:  # TEMPORARY: until every command exists
+            continue
+    return app
+
+
+def main() -> None:
+    # Schedulers stop a job with SIGTERM; it should wind up as after Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        build_app()(prog_name="attnbench")
+    except UsageError as error:
+        from attnbench.reports.text import printable
+
+        print(f"attnbench: {printable(str(error))}", file=sys.stderr)
+        sys.exit(Exit.USAGE)

@@ -1,0 +1,1 @@
+"""Values for a case, and the forms in which a kernel receives them."""

@@ -1,0 +1,19 @@
+"""How a job tells of its progress, without knowing who listens."""
+
+from attnbench.records import Group
+
+
+class Observer:
+    """Hears nothing. Subclasses show it. May be called from several threads."""
+
+    def begin(self, title: str, total: int | None) -> None:
+        """A phase of `total` steps begins; None if the number is unknown."""
+
+    def working_on(self, text: str) -> None:
+        """What is running now."""
+
+    def advance(self, group: Group | None = None) -> None:
+        """One step is done, with the record that it gave, if any."""
+
+    def note(self, text: str) -> None:
+        """Something that the user should know, such as what was left out."""

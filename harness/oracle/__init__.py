@@ -1,0 +1,1 @@
+"""Exact attention in FP64, the rounding budget, and the verdict."""

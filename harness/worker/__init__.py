@@ -1,0 +1,1 @@
+"""Restartable processes, in which all kernels run."""

@@ -1,0 +1,165 @@
+"""The parent's side of a worker. Loads no torch."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, Self
+
+from attnbench.errors import UsageError
+from attnbench.failures import DETAIL_LIMIT
+from attnbench.records import Result, Status
+
+DEFAULT_TIMEOUT_S = 120.0
+# Our own code, such as the oracle on a long case, gets far longer than a kernel.
+_HARNESS_TIMEOUT_S = 3600.0
+_POLL_S = 0.2
+
+
+class WorkerLost(Exception):
+    """The worker died, hung or failed in a task. `impl` is the kernel that was running, if any was."""
+
+    def __init__(self, status: Status, reason: str, detail: str = "", impl: str | None = None) -> None:
+        super().__init__(reason)
+        self.status, self.reason, self.detail, self.impl = status, reason, detail, impl
+
+    def result(self, impl: str) -> Result:
+        return Result(impl=impl, status=self.status, reason=self.reason, detail=self.detail)
+
+
+class Worker:
+    """A process that runs tasks on one device. After it is lost, the next task starts another."""
+
+    def __init__(self, device: str | None, *, timeout_s: float = DEFAULT_TIMEOUT_S, python: str | None = None) -> None:
+        self.device, self.timeout_s, self.python = device, timeout_s, python or sys.executable
+        # Called with each file that a watched kernel loads, and its signature.
+        self.on_source: Callable[[str, str], object] = lambda path, signature: None
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        """Returns at once, so that several workers can import torch side by side."""
+        if self._process is not None:
+            return
+        self._connection, theirs = Pipe()
+        # Never written to: the worker ends itself when this closes, even if we are killed.
+        their_lifeline, self._lifeline = os.pipe()
+        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed in stop
+        descriptors = (theirs.fileno(), their_lifeline)
+        try:
+            self._process = subprocess.Popen(
+                [self.python, "-P", "-u", "-m", "attnbench.worker.serve", *map(str, descriptors), self.device or ""],
+                pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._close()
+            raise UsageError(f"Can't start {self.python}: {error.strerror}.") from None
+        finally:
+            theirs.close()
+            os.close(their_lifeline)
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            # The whole group, since a kernel may have started a compiler.
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            self._close()
+
+    def run(self, task: str, *arguments: Any) -> Any:
+        """Call the function `task` ("module:function") there, with the `torch.device` and then `arguments`."""
+        self.submit(task, *arguments)
+        return self.answer()
+
+    def submit(self, task: str, *arguments: Any) -> None:
+        """The first half of `run`; `answer` is the second."""
+        if self._process is not None and self._process.poll() is not None:
+            self.stop()
+        self.start()
+        self._oom_kills = _oom_kills()
+        self._output.truncate(0)
+        # If it has just died, `answer` finds out how.
+        with suppress(OSError):
+            self._connection.send((task, arguments))
+
+    def answer(self) -> Any:
+        impl: str | None = None
+        deadline = time.monotonic() + _HARNESS_TIMEOUT_S
+        while True:
+            kind, payload = self._receive(impl, deadline)
+            if kind == "stage":
+                impl = payload
+                deadline = time.monotonic() + (_HARNESS_TIMEOUT_S if impl is None else self.timeout_s)
+            elif kind == "source":
+                self.on_source(*payload)
+            elif kind == "usage":
+                raise UsageError(payload)
+            elif kind == "failed":
+                self.stop()
+                raise WorkerLost(*payload)
+            else:
+                if kind == "poisoned":
+                    self.stop()
+                return payload
+
+    def _receive(self, impl: str | None, deadline: float) -> tuple[str, Any]:
+        assert self._process is not None
+        connection: Connection = self._connection
+        with suppress(EOFError, OSError):
+            # Polled, because a child of the kernel can hold the pipe open after the worker has died.
+            while not connection.poll(_POLL_S):
+                if self._process.poll() is not None:
+                    raise EOFError
+                if time.monotonic() > deadline:
+                    limit = self.timeout_s if impl else _HARNESS_TIMEOUT_S
+                    raise self._lose("timeout", f"no answer in {limit:g} s (see --timeout)", impl)
+            message: tuple[str, Any] = connection.recv()
+            return message
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        code = self._process.returncode
+        if code == -signal.SIGKILL and _oom_kills() > self._oom_kills:
+            raise self._lose("oom", "the system ran out of memory and killed the worker", impl)
+        raise self._lose("crashed", f"the worker {_manner_of_death(code)}", impl)
+
+    def _lose(self, status: Status, reason: str, impl: str | None) -> WorkerLost:
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - DETAIL_LIMIT))
+        last_words = self._output.read(DETAIL_LIMIT).decode(errors="replace")
+        self.stop()
+        return WorkerLost(status, reason, last_words, impl)
+
+    def _close(self) -> None:
+        self._connection.close()
+        self._output.close()
+        os.close(self._lifeline)
+
+
+def _manner_of_death(code: int | None) -> str:
+    if code is None:
+        return "closed its connection"
+    if code >= 0:
+        return f"exited with status {code}"
+    return f"died of signal {-code} ({signal.strsignal(-code)})"
+
+
+def _oom_kills() -> int:
+    """How many processes Linux has killed for memory."""
+    with suppress(OSError, ValueError, IndexError):
+        return int(Path("/proc/vmstat").read_text().partition("\noom_kill ")[2].split()[0])
+    return 0

@@ -1,0 +1,74 @@
+"""One kernel in a worker of its own, where nothing that it does can harm another."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from attnbench.case import Case
+from attnbench.errors import UsageError
+from attnbench.records import Environment, Result
+from attnbench.registry import KernelInfo, KernelSpec
+from attnbench.worker.handle import DEFAULT_TIMEOUT_S, Worker, WorkerLost
+
+
+class Runner:
+    def __init__(self, spec: KernelSpec, worker: Worker) -> None:
+        self.spec, self.worker = spec, worker
+        self.info = KernelInfo(name=spec.name, spec=spec)
+        # The signature of every file that the kernel has loaded so far.
+        self.sources: dict[str, str] = {}
+        worker.on_source = self.sources.__setitem__
+
+    def require(self) -> None:
+        """For a kernel that the user named: it is an error if it can't run."""
+        if self.info.unavailable:
+            raise UsageError(f"{self.spec.name} can't run here: {self.info.unavailable}")
+
+    def check(self, case: Case, *, shares_device: bool = False) -> Result:
+        """Whatever the kernel does, this returns. With `shares_device`, cached memory is handed back afterwards."""
+        name = self.info.name
+        if self.info.unavailable:
+            return Result(impl=name, status="unavailable", reason=self.info.unavailable)
+        if reason := self.info.cannot_take(case):
+            return Result(impl=name, status="unsupported", reason=reason)
+        try:
+            result: Result = self.worker.run("attnbench.worker.tasks:check", self.spec, case, shares_device)
+        except WorkerLost as lost:
+            return lost.result(name)
+        if result.status in ("crashed", "oom") and shares_device:
+            # Whatever it left allocated would count against the others.
+            self.worker.stop()
+        return result.but(impl=name)
+
+
+@contextmanager
+def open_runners(
+    specs: Sequence[KernelSpec], device: str | None, *, timeout_s: float = DEFAULT_TIMEOUT_S, python: str | None = None
+) -> Iterator[list[Runner]]:
+    """Load the kernels side by side. Each runner's `info` is filled in, with a name that no other has."""
+    with ExitStack() as stack:
+        workers = [stack.enter_context(Worker(device, timeout_s=timeout_s, python=python)) for _ in specs]
+        runners = [Runner(spec, worker) for spec, worker in zip(specs, workers, strict=True)]
+        for runner in runners:
+            runner.worker.submit("attnbench.worker.tasks:describe", runner.spec)
+        for runner in runners:
+            try:
+                runner.info = runner.worker.answer()
+            except WorkerLost as lost:
+                last_line = lost.detail.strip().rpartition("\n")[2]
+                runner.info = runner.info.but(unavailable=f"while loading it, {lost.reason}. {last_line}".strip())
+            if runner.info.unavailable:
+                runner.worker.stop()
+        names = Counter(runner.info.name for runner in runners)
+        for runner in runners:
+            if names[runner.info.name] > 1:
+                runner.info = runner.info.but(name=runner.spec.name)
+        yield runners
+
+
+def environment_of(worker: Worker) -> Environment:
+    try:
+        environment: Environment = worker.run("attnbench.environment:describe")
+    except WorkerLost as lost:
+        raise UsageError(f"A worker can't start under {worker.python}: {lost.reason}.\n{lost.detail}") from None
+    return environment

@@ -1,0 +1,41 @@
+"""What a `Runner` asks of its worker."""
+
+import torch
+
+from attnbench.case import Case
+from attnbench.device import is_poisoned, release_memory
+from attnbench.errors import UsageError
+from attnbench.failures import headline
+from attnbench.kernel import load
+from attnbench.records import Result
+from attnbench.registry import KernelInfo, KernelSpec
+from attnbench.trial import run_trial
+from attnbench.worker import sources
+from attnbench.worker.stage import kernel_stage
+
+
+def describe(device: torch.device, spec: KernelSpec) -> KernelInfo:
+    sources.watch()
+    try:
+        with kernel_stage(spec.name):
+            kernel = load(spec)
+            why_not = kernel.declaration.unavailable
+            return kernel.info.but(unavailable=why_not(device) if why_not else None)
+    except UsageError as error:
+        return KernelInfo(name=spec.name, spec=spec, unavailable=str(error))
+    except (Exception, SystemExit) as error:
+        return KernelInfo(name=spec.name, spec=spec, unavailable=f"importing it raised {headline(error)}")
+    finally:
+        sources.note_libraries()
+
+
+def check(device: torch.device, spec: KernelSpec, case: Case, shares_device: bool) -> Result:
+    sources.watch()
+    with kernel_stage(spec.name):
+        kernel = load(spec)
+    result = run_trial(kernel, case, device)
+    if shares_device:
+        sources.note_libraries()
+        if not is_poisoned(device):
+            release_memory(device)
+    return result

@@ -1,0 +1,1 @@
+"""The pytest plugin. Loads no torch until a test needs it."""

@@ -1,0 +1,1 @@
+"""Verify and measure a grid of cases."""
