@@ -1,0 +1,117 @@
+"""The results that stand, out of one or more logs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+
+from attnbench.case import Case
+from attnbench.measure.figures import Timing
+from attnbench.records import Group, Result, Start
+from attnbench.reports.text import counted
+from attnbench.store import Run
+
+# These jobs look for faults, and time nothing.
+CHECKING_JOBS = ("verify", "fuzz", "replay")
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One kernel on one case, with where it came from."""
+
+    folder: Path
+    start: Start
+    group: Group
+    case_id: str
+    result: Result
+
+    @property
+    def impl(self) -> str:
+        return self.result.impl
+
+    @property
+    def case(self) -> Case:
+        return self.group.case
+
+    @property
+    def device(self) -> str:
+        return self.start.environment.device
+
+    @property
+    def is_check(self) -> bool:
+        return self.start.job in CHECKING_JOBS
+
+    @cached_property
+    def timing(self) -> Timing | None:
+        """Only a right answer has a time."""
+        timing = self.result.timing
+        usable = self.result.status == "ok" and timing and any(timing.blocks_ms) and timing.time_ms > 0
+        return timing if usable else None
+
+    @cached_property
+    def time_ms(self) -> float | None:
+        return self.timing.time_ms if self.timing else None
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One entry for each device model, case and kernel."""
+
+    # Oldest first.
+    starts: list[Start]
+    entries: list[Entry]
+    # From an earlier fingerprint of their kernel.
+    stale: frozenset[Entry]
+    notes: list[str]
+
+
+def standing_results(runs: Sequence[Run]) -> Standing:
+    starts = sorted({id_: start for run in runs for id_, start in run.starts.items()}.values(), key=began)
+    history = _history(runs)
+    latest: dict[tuple[str, str, str], Entry] = {}
+    other_regimes: dict[tuple[str, str, str], set[str]] = {}
+    for entry in history:
+        key = (entry.device, entry.case_id, entry.impl)
+        latest[key] = entry
+        if entry.timing:
+            other_regimes.setdefault(key, set()).add(entry.timing.regime)
+    hidden = Counter(
+        (regime, entry.timing.regime)
+        for key, entry in latest.items()
+        if entry.timing
+        for regime in other_regimes[key] - {entry.timing.regime}
+    )
+    notes = [warning for run in runs for warning in run.warnings]
+    notes += [note for start in starts for note in start.notes]
+    notes += [
+        f"Later {new} timings supersede {counted(count, f'{old} timing')}. Keep a run for each regime to see both."
+        for (old, new), count in hidden.items()
+    ]
+    entries = list(latest.values())
+    return Standing(starts, entries, _stale(history).intersection(entries), list(dict.fromkeys(notes)))
+
+
+def began(start: Start) -> float:
+    try:
+        return datetime.fromisoformat(start.time).timestamp()
+    except (ValueError, OverflowError):
+        return 0.0
+
+
+def _history(runs: Sequence[Run]) -> list[Entry]:
+    """Every result, by the time that its command began, and then in the order written."""
+    groups = [(run, run.starts[group.start], group) for run in runs for group in run.groups]
+    groups.sort(key=lambda item: began(item[1]))
+    entries: list[Entry] = []
+    for run, start, group in groups:
+        case_id = group.case.id
+        entries += (Entry(run.folder, start, group, case_id, result) for result in group.results)
+    return entries
+
+
+def _stale(history: Sequence[Entry]) -> frozenset[Entry]:
+    marked = [entry for entry in history if entry.result.fingerprint]
+    newest = {(entry.device, entry.impl): entry.result.fingerprint for entry in marked}
+    return frozenset(entry for entry in marked if entry.result.fingerprint != newest[entry.device, entry.impl])
