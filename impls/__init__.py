@@ -1,1 +1,16 @@
-"""The built-in implementations."""
+"""The built-in implementations. Only workers import them."""
+
+_FUNCTIONS = {
+    "naive": "plain:naive",
+    "chunked": "plain:chunked",
+    "online": "plain:online",
+    "sdpa": "sdpa:sdpa",
+    "fa2": "fa2:fa2",
+    "sdpa-efficient": "sdpa:efficient",
+    "cudnn": "sdpa:cudnn",
+    "fa4": "fa4:fa4",
+    "tensorized": "in_house:tensorized",
+    "tensorized-off": "in_house:tensorized_off",
+}
+
+TABLE = {name: f"{__name__}.{function}" for name, function in _FUNCTIONS.items()}

@@ -1,0 +1,82 @@
+"""FlashAttention-4, the CuTe DSL kernels of the flash-attn-4 package."""
+
+import functools
+import os
+from importlib import import_module
+from typing import Any
+
+from torch import Tensor
+
+from attnbench.declaration import register
+from attnbench.impls import forms
+from attnbench.impls.backends import needs_gpu, needs_package
+from attnbench.impls.forms import HALF, NO_WINDOW, Attended, Window
+
+_DISK_CACHE = "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"
+
+
+@functools.cache
+def _backend() -> Any:
+    """FA4 compiles each variant for seconds. It keeps them on disk if this variable is set while it is imported."""
+    if _DISK_CACHE in os.environ:
+        return import_module("flash_attn.cute")
+    os.environ[_DISK_CACHE] = "1"
+    try:
+        return import_module("flash_attn.cute")
+    finally:
+        del os.environ[_DISK_CACHE]
+
+
+@register(
+    "fa4",
+    dtypes=(*HALF, "fp8"),
+    unavailable=needs_package("flash-attn-4", "pip install --pre flash-attn-4", _backend, needs_gpu((8, 0))),
+)
+def fa4(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = NO_WINDOW,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    cache_seqlens: Tensor | None = None,
+    block_table: Tensor | None = None,
+    return_lse: bool = False,
+) -> Attended:
+    """FlashAttention-4, from the flash-attn-4 package."""
+    left, right = window_size
+    options = {
+        "softmax_scale": softmax_scale,
+        "causal": causal,
+        "window_size": (None if left < 0 else left, None if right < 0 else right),
+        "softcap": softcap,
+        "learnable_sink": sinks,
+        # FA4's own choice of how to split the keys; its default is never to.
+        "num_splits": 0,
+        "return_lse": return_lse,
+    }
+    if cu_seqlens_q is None and cache_seqlens is None:
+        out, lse = _backend().flash_attn_func(q, k, v, **options)
+    elif block_table is not None and forms.needs_gradient(q, k, v, sinks):
+        raise NotImplementedError("its backward takes no paged KV cache")
+    else:
+        out, lse = _backend().flash_attn_varlen_func(
+            q,
+            k,
+            v,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k=cu_seqlens_k,
+            max_seqlen_q=max_seqlen_q,
+            max_seqlen_k=max_seqlen_k,
+            seqused_k=cache_seqlens,
+            page_table=block_table,
+            **options,
+        )
+    return (out, lse) if return_lse else out

@@ -1,0 +1,73 @@
+"""Translations between calling forms that several implementations share."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+Window = tuple[int, int]
+Attended = Tensor | tuple[Tensor, Tensor]
+NO_WINDOW = (-1, -1)
+HALF = ("fp16", "bf16")
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def band(causal: bool, window: Window) -> Window:
+    """The causal mask as part of the window."""
+    return (window[0], 0) if causal else window
+
+
+def has_empty_rows(seq_q: int, seq_k: int, causal: bool, window: Window) -> bool:
+    """Whether the first query of a dense batch sees no key. If it sees one, they all do."""
+    return 0 <= band(causal, window)[1] < seq_q - seq_k
+
+
+def outside(offsets: Tensor, window: Window) -> Tensor:
+    """Which keys a window hides, given how far to the right of the diagonal each is."""
+    left, right = window
+    if left < 0:
+        return offsets > right if right >= 0 else torch.zeros_like(offsets, dtype=torch.bool)
+    return offsets < -left if right < 0 else (offsets < -left) | (offsets > right)
+
+
+def flip_empty_rows(lse: Tensor) -> Tensor:
+    """FlashAttention gives a row with no key an LSE of +inf; ours is -inf."""
+    return lse.masked_fill(lse == math.inf, -math.inf)
+
+
+@functools.lru_cache(maxsize=16)
+def even_offsets(batch: int, length: int, device: torch.device) -> Tensor:
+    """The `cu_seqlens` of sequences of one length."""
+    return torch.arange(batch + 1, dtype=torch.int32, device=device) * length
+
+
+def pad(packed: Tensor, cu_seqlens: Tensor, longest: int) -> Tensor:
+    """(total, ...) as (batch, longest, ...), padded with zeros. Nothing here waits for the device."""
+    rows = cu_seqlens[:-1, None] + torch.arange(max(longest, 1), device=packed.device)
+    with_zeros = torch.cat([packed, packed.new_zeros(1, *packed.shape[1:])])
+    return with_zeros[rows.where(rows < cu_seqlens[1:, None], len(packed))]
+
+
+def pack(padded: Tensor, cu_seqlens: Tensor, total: int) -> Tensor:
+    """The inverse of `pad`."""
+    rows = torch.arange(total, dtype=cu_seqlens.dtype, device=padded.device)
+    sequences = torch.searchsorted(cu_seqlens[1:-1].contiguous(), rows, right=True)
+    return padded[sequences, (rows - cu_seqlens[sequences]).clamp(max=padded.shape[1] - 1)]
+
+
+def pack_lse(lse: Tensor, cu_seqlens: Tensor, total: int) -> Tensor:
+    """(batch, heads, longest) as (heads, total)."""
+    return pack(lse.transpose(1, 2), cu_seqlens, total).T
+
+
+def read_cache(cache: Tensor, lengths: Tensor, block_table: Tensor | None) -> Tensor:
+    """A KV cache, paged or not, as (batch, keys, heads, dim), with zeros beyond each length."""
+    if block_table is not None:
+        # The table's unused entries may hold anything.
+        cache = cache[block_table.clamp(0, len(cache) - 1)].flatten(1, 2)
+    unused = torch.arange(cache.shape[1], device=cache.device) >= lengths[:, None]
+    return cache.masked_fill(unused[:, :, None, None], 0)

@@ -1,0 +1,142 @@
+"""Every option of attention, for algorithms that know only dense (batch, heads, seq, dim) tensors."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attnbench.impls import forms
+from attnbench.impls.forms import NO_WINDOW, Attended, Window
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """How the products of queries and keys become logits."""
+
+    seq_q: int
+    seq_k: int
+    scale: float
+    window: Window
+    softcap: float
+    alibi_slopes: Tensor | None
+    bias: Tensor | None
+    mask: Tensor | None
+    sinks: Tensor | None
+    dropout_p: float
+    with_lse: bool
+    # Each sequence's own lengths, where they differ from the tensors'.
+    q_lens: Tensor | None
+    k_lens: Tensor | None
+
+    @property
+    def may_have_empty_rows(self) -> bool:
+        irregular = self.mask is not None or self.bias is not None or self.k_lens is not None
+        return irregular or forms.has_empty_rows(self.seq_q, self.seq_k, False, self.window)
+
+    def keys_of(self, rows: slice) -> slice:
+        """A range of keys, never empty, that holds all those that these queries can see."""
+        if self.k_lens is not None:
+            return slice(0, self.seq_k)
+        (left, right), shift = self.window, self.seq_k - self.seq_q
+        first = max(0, rows.start + shift - left) if left >= 0 else 0
+        stop = min(self.seq_k, rows.stop + shift + right) if right >= 0 else self.seq_k
+        return slice(first, max(stop, first + 1))
+
+    def logits(self, scores: Tensor, rows: slice, keys: slice) -> Tensor:
+        """Softcap, bias and mask, for a tile of scaled scores, which is used up. Hidden keys get -inf."""
+        if self.softcap:
+            scores = (scores.float() / self.softcap).tanh() * self.softcap
+        if self.bias is not None:
+            scores = scores.float() + self._tile(self.bias, rows, keys)
+        if self.alibi_slopes is not None:
+            scores = scores.float() - self.alibi_slopes[..., None, None] * self._offsets(rows, keys, scores).abs()
+        if self.window != NO_WINDOW:
+            scores.masked_fill_(forms.outside(self._offsets(rows, keys, scores), self.window), -math.inf)
+        if self.k_lens is not None:
+            scores.masked_fill_(_positions(keys, scores) >= self.k_lens[:, None, None, None], -math.inf)
+        if self.mask is not None:
+            scores.masked_fill_(~self._tile(self.mask, rows, keys), -math.inf)
+        return scores
+
+    def _offsets(self, rows: slice, keys: slice, like: Tensor) -> Tensor:
+        """How far each key lies to the right of each query's bottom-right diagonal."""
+        q_len = self.seq_q if self.q_lens is None else self.q_lens[:, None, None, None]
+        k_len = self.seq_k if self.k_lens is None else self.k_lens[:, None, None, None]
+        return _positions(keys, like) - (_positions(rows, like)[:, None] + (k_len - q_len))
+
+    def _tile(self, tensor: Tensor, rows: slice, keys: slice) -> Tensor:
+        return tensor.expand(*tensor.shape[:-2], self.seq_q, self.seq_k)[..., rows, keys]
+
+
+# The output, and the LSE as (batch, heads, seq, 1) if it was asked for.
+Rows = tuple[Tensor, Tensor | None]
+Algorithm = Callable[[Tensor, Tensor, Tensor, Scoring], Rows]
+
+
+def with_every_option(algorithm: Algorithm) -> Callable[..., Attended]:
+    """Make a kernel that takes all of attnbench's keywords out of an algorithm that returns (out, lse)."""
+
+    def attention(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        softmax_scale: float | None = None,
+        causal: bool = False,
+        window_size: Window = NO_WINDOW,
+        softcap: float = 0.0,
+        alibi_slopes: Tensor | None = None,
+        bias: Tensor | None = None,
+        mask: Tensor | None = None,
+        sinks: Tensor | None = None,
+        dropout_p: float = 0.0,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_k: Tensor | None = None,
+        max_seqlen_q: int = 0,
+        max_seqlen_k: int = 0,
+        cache_seqlens: Tensor | None = None,
+        block_table: Tensor | None = None,
+        return_lse: bool = False,
+    ) -> Attended:
+        if q.element_size() == 1:
+            q, k, v = q.bfloat16(), k.bfloat16(), v.bfloat16()
+        total, q_lens, k_lens = len(q), None, cache_seqlens
+        if cu_seqlens_q is not None and cu_seqlens_k is not None:
+            q_lens, k_lens = cu_seqlens_q.diff(), cu_seqlens_k.diff()
+            q = forms.pad(q, cu_seqlens_q, max_seqlen_q or len(q))
+            k, v = (forms.pad(tensor, cu_seqlens_k, max_seqlen_k or len(tensor)) for tensor in (k, v))
+        elif cache_seqlens is not None:
+            k, v = (forms.read_cache(tensor, cache_seqlens, block_table) for tensor in (k, v))
+            # Whole pages may hold more keys than a bias or mask covers.
+            keys = min((t.shape[-1] for t in (bias, mask) if t is not None), default=k.shape[1])
+            k, v = k[:, :keys], v[:, :keys]
+        scoring = Scoring(
+            seq_q=q.shape[1],
+            seq_k=k.shape[1],
+            scale=q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale,
+            window=forms.band(causal, window_size),
+            softcap=softcap,
+            alibi_slopes=alibi_slopes,
+            # Widened once, so that its gradient is summed in fp32.
+            bias=None if bias is None else bias.float(),
+            mask=mask,
+            sinks=None if sinks is None else sinks.float()[:, None, None],
+            dropout_p=dropout_p,
+            with_lse=return_lse,
+            q_lens=q_lens,
+            k_lens=k_lens,
+        )
+        out, lse = algorithm(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scoring)
+        out = out.transpose(1, 2) if cu_seqlens_q is None else forms.pack(out.transpose(1, 2), cu_seqlens_q, total)
+        if lse is None or not return_lse:
+            return out
+        return out, lse[..., 0] if cu_seqlens_q is None else forms.pack_lse(lse[..., 0], cu_seqlens_q, total)
+
+    attention.__doc__ = algorithm.__doc__
+    return attention
+
+
+def _positions(span: slice, like: Tensor) -> Tensor:
+    return torch.arange(span.start, span.stop, dtype=torch.int32, device=like.device)

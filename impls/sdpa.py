@@ -1,0 +1,161 @@
+"""torch's `scaled_dot_product_attention`: its own choice of backend, and two backends on their own."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_efficient_attention
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from attnbench.declaration import register
+from attnbench.impls import forms
+from attnbench.impls.backends import needs_gpu, refuse_or_raise
+from attnbench.impls.forms import HALF, NO_WINDOW, Attended, Window
+
+# The memory-efficient kernel's `custom_mask_type`.
+_UNMASKED, _BOTTOM_RIGHT = 0, 2
+# torch copies a mask whose rows don't start at multiples of this.
+_MASK_ALIGNMENT = 16
+
+
+@register("sdpa", layout="bhsd", dtypes=("fp32", *HALF))
+def sdpa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = NO_WINDOW,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """torch's scaled_dot_product_attention, with the backend that torch chooses."""
+    seq_q, seq_k = q.shape[2], k.shape[2]
+    if q.is_cuda and causal and 1 < seq_q < seq_k and window_size == NO_WINDOW and bias is None and mask is None:
+        return _call(q, k, v, _lower_right(seq_q, seq_k), dropout_p, False, softmax_scale)
+    attn_mask, is_causal = _masking(q, k, causal, window_size, bias, mask)
+    return _call(q, k, v, attn_mask, dropout_p, is_causal, softmax_scale)
+
+
+@register("cudnn", layout="bhsd", dtypes=HALF, unavailable=needs_gpu((8, 0)))
+def cudnn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = NO_WINDOW,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+) -> Attended:
+    """cuDNN's fused attention, as PyTorch calls it."""
+    if forms.needs_gradient(bias):
+        raise NotImplementedError("PyTorch's cuDNN attention gives no gradient for a bias")
+    attn_mask, is_causal = _masking(q, k, causal, window_size, bias, mask)
+    _require(can_use_cudnn_attention, SDPAParams(q, k, v, attn_mask, dropout_p, is_causal, q.shape[1] != k.shape[1]))
+    try:
+        if attn_mask is not None:
+            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+                return _call(q, k, v, attn_mask, dropout_p, is_causal, softmax_scale)
+        with_lse = return_lse or forms.needs_gradient(q, k, v)
+        out, lse, *_ = torch._scaled_dot_product_cudnn_attention(
+            q, k, v, None, with_lse, dropout_p, is_causal, scale=softmax_scale
+        )
+    except RuntimeError as error:
+        refuse_or_raise(error)
+    return (out, lse.view(out.shape[:3])) if return_lse else out
+
+
+@register("sdpa-efficient", dtypes=("fp32", *HALF), lacks=["gqa"], unavailable=needs_gpu((5, 0)))
+def efficient(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = NO_WINDOW,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+) -> Attended:
+    """PyTorch's memory-efficient attention, the CUTLASS kernel from xformers."""
+    heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    seq_q, seq_k = q.shape[1], k.shape[1]
+    # The kernel's own bottom-right mask needs a key for every row.
+    masked = bias is not None or mask is not None or window_size != NO_WINDOW or (causal and seq_q > seq_k)
+    attn_mask, is_causal = _masking(*heads_first[:2], causal, window_size, bias, mask) if masked else (None, False)
+    _require(can_use_efficient_attention, SDPAParams(*heads_first, attn_mask, dropout_p, is_causal, False))
+    try:
+        if masked:
+            with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+                return _call(*heads_first, attn_mask, dropout_p, is_causal, softmax_scale).transpose(1, 2)
+        mask_type, with_lse = _BOTTOM_RIGHT if causal else _UNMASKED, return_lse or forms.needs_gradient(q, k, v)
+        out, lse, *_ = torch.ops.aten._efficient_attention_forward.default(
+            q, k, v, None, None, None, None, None, dropout_p, mask_type, with_lse, scale=softmax_scale
+        )
+    except RuntimeError as error:
+        refuse_or_raise(error)
+    # The LSE's rows are padded to a multiple of 32.
+    return (out, lse[..., :seq_q]) if return_lse else out
+
+
+def _call(
+    q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None, dropout_p: float, is_causal: bool, scale: float | None
+) -> Tensor:
+    grouped = q.shape[1] != k.shape[1]
+    return scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
+
+
+def _masking(
+    q: Tensor, k: Tensor, causal: bool, window: Window, bias: Tensor | None, mask: Tensor | None
+) -> tuple[Tensor | None, bool]:
+    """SDPA's `attn_mask` and `is_causal`. Its causal mask is top-left, so that serves equal lengths only."""
+    seq_q, seq_k = q.shape[2], k.shape[2]
+    if causal and window == NO_WINDOW and seq_q == seq_k and bias is None and mask is None:
+        return None, True
+    left, right = forms.band(causal, window)
+    if 0 <= left < seq_k - 1 or 0 <= right < seq_q - 1:
+        hidden = _band_bias(seq_q, seq_k, (left, right), q.dtype, q.device)
+        bias = hidden if bias is None else bias + hidden
+    if bias is None or mask is None:
+        return mask if bias is None else bias, False
+    return bias.where(mask, -math.inf), False
+
+
+@functools.lru_cache(maxsize=2)
+def _band_bias(seq_q: int, seq_k: int, window: Window, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """0 inside the window and -inf outside. A boolean mask would be converted to this in every call."""
+    keys = torch.arange(seq_k, dtype=torch.int32, device=device)
+    diagonal = torch.arange(seq_k - seq_q, seq_k, dtype=torch.int32, device=device)
+    bias = torch.zeros(1, 1, seq_q, seq_k + -seq_k % _MASK_ALIGNMENT, dtype=dtype, device=device)[..., :seq_k]
+    return bias.masked_fill_(forms.outside(keys - diagonal[:, None], window), -math.inf)
+
+
+@functools.lru_cache(maxsize=2)
+def _lower_right(seq_q: int, seq_k: int) -> Tensor:
+    """torch's token for a bottom-right mask, which fused backends apply without reading one."""
+    from torch.nn.attention.bias import causal_lower_right  # Slow to import.
+
+    return causal_lower_right(seq_q, seq_k)
+
+
+def _require(can_use: Callable[[SDPAParams, bool], bool], params: SDPAParams) -> None:
+    """Decline what SDPA would not give to this backend, for the reason that it gives."""
+    if can_use(params, False):
+        return
+    with warnings.catch_warnings(record=True) as reasons:
+        warnings.simplefilter("always")
+        can_use(params, True)
+    said = " ".join(str(reason.message).partition(" (Triggered internally")[0] for reason in reasons)
+    raise NotImplementedError(said or "PyTorch does not give this case to this backend")
