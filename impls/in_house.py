@@ -1,11 +1,64 @@
-"""Our CUDA kernel's declarations. They go on its own functions, so no wrapper adds to the time of a call."""
+"""Our CUDA kernel, declared to attnbench. Its own package needs NVRTC to import, and knows nothing of the harness."""
+
+import functools
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, cast
+
+from torch import Tensor
 
 from attnbench.declaration import register
-from attnbench.impls.backends import needs_gpu
-from attnbench.impls.forms import HALF
-from attnbench.impls.tensorized import attention, attention_off
+from attnbench.impls.backends import needs_gpu, needs_package
+from attnbench.impls.forms import HALF, NO_WINDOW, Attended, Window
 
-_HOPPER = needs_gpu((9, 0), (9, 0))
 
-tensorized = register("tensorized", dtypes=HALF, lacks=["backward"], unavailable=_HOPPER)(attention)
-tensorized_off = register("tensorized-off", dtypes=HALF, lacks=["backward"], unavailable=_HOPPER)(attention_off)
+@functools.cache
+def _backend() -> Any:
+    return import_module("attnbench.impls.tensorized")
+
+
+def _declare(name: str, function: str, summary: str) -> Callable[..., Attended]:
+    check = needs_package("cuda-bindings", "pip install cuda-bindings", _backend, needs_gpu((9, 0), (9, 0)))
+
+    @register(name, dtypes=HALF, lacks=["backward", "value-dim"], unavailable=check)
+    def kernel(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        softmax_scale: float | None = None,
+        causal: bool = False,
+        window_size: Window = NO_WINDOW,
+        softcap: float = 0.0,
+        alibi_slopes: Tensor | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_k: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_k: int | None = None,
+        return_lse: bool = False,
+    ) -> Attended:
+        returned = getattr(_backend(), function)(
+            q,
+            k,
+            v,
+            softmax_scale=softmax_scale,
+            causal=causal,
+            window_size=window_size,
+            softcap=softcap,
+            alibi_slopes=alibi_slopes,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k=cu_seqlens_k,
+            max_seqlen_q=max_seqlen_q,
+            max_seqlen_k=max_seqlen_k,
+            return_lse=return_lse,
+        )
+        return cast(Attended, returned)
+
+    kernel.__doc__ = summary
+    return kernel
+
+
+tensorized = _declare("tensorized", "attention", "Our Hopper kernel, with the softmax's row sum on the tensor cores.")
+tensorized_off = _declare(
+    "tensorized-off", "attention_off", "The same kernel, with all of softmax on the vector units."
+)
