@@ -6,6 +6,7 @@ from importlib import import_module
 
 import typer
 
+from attnbench.cli.groups import with_flag_groups
 from attnbench.errors import Exit, UsageError
 
 # Each module has a function `command`.
@@ -33,7 +34,7 @@ def build_app() -> typer.Typer:
     app.callback()(lambda: None)
     for name, module in _COMMANDS.items():
         try:
-            app.command(name)(import_module(f"attnbench.cli.{module}").command)
+            app.command(name)(with_flag_groups(import_module(f"attnbench.cli.{module}").command))
         except ModuleNotFoundError:  # TEMPORARY: until every command exists
             continue
     return app

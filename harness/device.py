@@ -1,29 +1,56 @@
 """The device that a worker runs on."""
 
 import gc
+import re
 
 import torch
 
-from attnbench.errors import UsageError
+from attnbench.errors import UsageError, unknown
 
 
-def open_device(name: str | None) -> torch.device:
-    """Make `name` the current device. None means the GPU, else the CPU."""
-    if name is None:
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+def find_devices(names: str | None) -> list[torch.device]:
+    """The devices in a comma-separated list, or "all" the GPUs. None means the GPU, else the CPU."""
+    wanted = [name.strip().lower() for name in (names or "").split(",") if name.strip()]
+    if not wanted:
+        wanted = ["cuda" if torch.cuda.is_available() else "cpu"]
+    elif wanted == ["all"]:
+        wanted = [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]
+    return list(dict.fromkeys(map(_find_device, wanted)))
+
+
+def _find_device(name: str) -> torch.device:
     if name == "cpu":
         return torch.device("cpu")
-    kind, _, index = name.partition(":")
-    if kind != "cuda" or not (name == "cuda" or index.isdecimal()):
-        raise UsageError(f"Unknown device {name!r}. Choose cpu, cuda or cuda:N.")
+    numbered = re.fullmatch(r"cuda|(?:cuda:)?(\d{1,4})", name, re.ASCII)
+    if not numbered and not name.startswith("gpu-"):
+        raise unknown("device", name, ("cpu", "cuda", "cuda:N", "GPU-<uuid>"))
     if not torch.cuda.is_available():
         why = "this torch is a CPU build" if torch.version.cuda is None else "torch finds no CUDA GPU"
         raise UsageError(f"There is no device {name}: {why}. Use --device cpu.")
-    if int(index or 0) >= (count := torch.cuda.device_count()):
-        raise UsageError(f"There is no device {name}: the last GPU here is cuda:{count - 1}.")
-    device = torch.device("cuda", int(index or 0))
-    torch.cuda.set_device(device)
+    cards = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if numbered:
+        matches = [card for card in cards if card.index == int(numbered[1] or 0)]
+    else:
+        matches = [card for card in cards if uuid_of(card).lower().startswith(name)]
+    if len(matches) != 1:
+        here = ", ".join(f"{card} ({uuid_of(card)})" for card in cards)
+        raise UsageError(f"{name} names {len(matches) or 'none'} of the GPUs here: {here}.")
+    return matches[0]
+
+
+def open_device(name: str | None) -> torch.device:
+    """Make the one device that `name` gives the current one."""
+    device, *others = find_devices(name)
+    if others:
+        raise UsageError(f"Only sweep takes several devices, and {name!r} names {len(others) + 1}. Choose one.")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     return device
+
+
+def uuid_of(card: torch.device) -> str:
+    """As NVML spells it. Unlike an index, it means the same under any CUDA_VISIBLE_DEVICES."""
+    return f"GPU-{torch.cuda.get_device_properties(card).uuid}"
 
 
 def synchronize(device: torch.device) -> None:

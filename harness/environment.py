@@ -10,10 +10,11 @@ import psutil
 import pynvml
 import torch
 
+from attnbench.device import uuid_of
 from attnbench.records import Environment
 
 _DISTRIBUTIONS = (
-    *("attnbench", "triton", "cuda-core", "nvidia-cuda-nvrtc", "nvidia-cutlass-dsl"),
+    *("attnbench", "triton", "cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cutlass-dsl"),
     *("flash-attn", "flash-attn-3", "flash-attn-4", "flashinfer-python", "sageattention", "xformers"),
 )
 
@@ -37,7 +38,7 @@ def describe(device: torch.device) -> Environment:
     return host.but(
         device_type="cuda",
         device=card.name,
-        device_uuid=f"GPU-{card.uuid}",
+        device_uuid=uuid_of(device),
         capability=f"{card.major}.{card.minor}",
         memory_bytes=card.total_memory,
         driver=_driver(),

@@ -1,7 +1,7 @@
 """From the name that a user types to a recipe for loading the kernel. Nothing is imported here."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
@@ -82,3 +82,15 @@ def resolve(name: str, overrides: Mapping[str, Any] | None = None) -> KernelSpec
     if place.endswith(".py") and not Path(place).expanduser().is_file():
         raise UsageError(f"There is no file {place} (looked from {Path.cwd()}).")
     return KernelSpec(name=name, target=name, overrides=dict(overrides or {}))
+
+
+def resolve_all(lists: Iterable[str], overrides: Mapping[str, Any]) -> list[KernelSpec]:
+    """The distinct kernels in comma-separated lists of names."""
+    given = list(lists)
+    names = [name.strip() for names in given for name in names.split(",") if name.strip()]
+    specs = list({spec.name: spec for spec in (resolve(name, overrides) for name in names)}.values())
+    if given and not specs:
+        raise UsageError("--impl names no implementation.")
+    if overrides and all(spec.registered for spec in specs):
+        raise UsageError(f"Flags such as {', '.join(overrides)} describe a kernel of your own, and none is named.")
+    return specs

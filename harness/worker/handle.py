@@ -28,6 +28,8 @@ class WorkerLost(Exception):
     def __init__(self, status: Status, reason: str, detail: str = "", impl: str | None = None) -> None:
         super().__init__(reason)
         self.status, self.reason, self.detail, self.impl = status, reason, detail, impl
+        # Most likely from outside, as by a scheduler.
+        self.killed = False
 
     def result(self, impl: str) -> Result:
         return Result(impl=impl, status=self.status, reason=self.reason, detail=self.detail)
@@ -87,6 +89,15 @@ class Worker:
         self.submit(task, *arguments)
         return self.answer()
 
+    def run_or_retry(self, task: str, *arguments: Any) -> Any:
+        """For a task that needs no earlier one. A kill from outside is no fault of the kernel's, unless it recurs."""
+        try:
+            return self.run(task, *arguments)
+        except WorkerLost as lost:
+            if not lost.killed:
+                raise
+        return self.run(task, *arguments)
+
     def submit(self, task: str, *arguments: Any) -> None:
         """The first half of `run`; `answer` is the second."""
         if self._process is not None and self._process.poll() is not None:
@@ -136,7 +147,9 @@ class Worker:
         code = self._process.returncode
         if code == -signal.SIGKILL and _oom_kills() > self._oom_kills:
             raise self._lose("oom", "the system ran out of memory and killed the worker", impl)
-        raise self._lose("crashed", f"the worker {_manner_of_death(code)}", impl)
+        lost = self._lose("crashed", f"the worker {_manner_of_death(code)}", impl)
+        lost.killed = code in (-signal.SIGKILL, -signal.SIGTERM)
+        raise lost
 
     def _lose(self, status: Status, reason: str, impl: str | None) -> WorkerLost:
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - DETAIL_LIMIT))

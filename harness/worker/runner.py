@@ -3,12 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from attnbench.case import Case
 from attnbench.errors import UsageError
 from attnbench.records import Environment, Result
 from attnbench.registry import KernelInfo, KernelSpec
 from attnbench.worker.handle import DEFAULT_TIMEOUT_S, Worker, WorkerLost
+
+_DESCRIBE = "attnbench.worker.tasks:describe"
 
 
 class Runner:
@@ -32,7 +35,7 @@ class Runner:
         if reason := self.info.cannot_take(case):
             return Result(impl=name, status="unsupported", reason=reason)
         try:
-            result: Result = self.worker.run("attnbench.worker.tasks:check", self.spec, case, shares_device)
+            result: Result = self.worker.run_or_retry("attnbench.worker.tasks:check", self.spec, case, shares_device)
         except WorkerLost as lost:
             return lost.result(name)
         if result.status in ("crashed", "oom") and shares_device:
@@ -50,13 +53,9 @@ def open_runners(
         workers = [stack.enter_context(Worker(device, timeout_s=timeout_s, python=python)) for _ in specs]
         runners = [Runner(spec, worker) for spec, worker in zip(specs, workers, strict=True)]
         for runner in runners:
-            runner.worker.submit("attnbench.worker.tasks:describe", runner.spec)
+            runner.worker.submit(_DESCRIBE, runner.spec)
         for runner in runners:
-            try:
-                runner.info = runner.worker.answer()
-            except WorkerLost as lost:
-                last_line = lost.detail.strip().rpartition("\n")[2]
-                runner.info = runner.info.but(unavailable=f"while loading it, {lost.reason}. {last_line}".strip())
+            runner.info = _described(runner.spec, runner.worker)
             if runner.info.unavailable:
                 runner.worker.stop()
         names = Counter(runner.info.name for runner in runners)
@@ -66,9 +65,33 @@ def open_runners(
         yield runners
 
 
-def environment_of(worker: Worker) -> Environment:
+def describe(spec: KernelSpec, worker: Worker) -> KernelInfo:
+    worker.submit(_DESCRIBE, spec)
+    return _described(spec, worker)
+
+
+def _described(spec: KernelSpec, worker: Worker) -> KernelInfo:
     try:
-        environment: Environment = worker.run("attnbench.environment:describe")
+        info: KernelInfo = worker.answer()
+    except WorkerLost as lost:
+        last_line = lost.detail.strip().rpartition("\n")[2]
+        return KernelInfo(name=spec.name, spec=spec, unavailable=f"on loading it, {lost.reason}. {last_line}".strip())
+    return info
+
+
+def environment_of(worker: Worker) -> Environment:
+    environment: Environment = _ask(worker, "attnbench.environment:describe")
+    return environment
+
+
+def environments(worker: Worker, devices: str | None) -> dict[str, Environment]:
+    """Each device that a --device flag names, by torch's name for it."""
+    found: dict[str, Environment] = _ask(worker, "attnbench.worker.tasks:survey", devices)
+    return found
+
+
+def _ask(worker: Worker, task: str, *arguments: object) -> Any:
+    try:
+        return worker.run_or_retry(task, *arguments)
     except WorkerLost as lost:
         raise UsageError(f"A worker can't start under {worker.python}: {lost.reason}.\n{lost.detail}") from None
-    return environment

@@ -2,16 +2,21 @@
 
 import torch
 
+from attnbench import environment
 from attnbench.case import Case
-from attnbench.device import is_poisoned, release_memory
+from attnbench.device import find_devices, is_poisoned, release_memory
 from attnbench.errors import UsageError
 from attnbench.failures import headline
 from attnbench.kernel import load
-from attnbench.records import Result
+from attnbench.records import Environment, Result
 from attnbench.registry import KernelInfo, KernelSpec
 from attnbench.trial import run_trial
 from attnbench.worker import sources
 from attnbench.worker.stage import kernel_stage
+
+
+def survey(_: torch.device, devices: str | None) -> dict[str, Environment]:
+    return {str(device): environment.describe(device) for device in find_devices(devices)}
 
 
 def describe(device: torch.device, spec: KernelSpec) -> KernelInfo:

@@ -1,0 +1,37 @@
+"""The flags that choose the cases, for `sweep` and `compare`."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from attnbench.cli.options import DTypes
+
+if TYPE_CHECKING:
+    from attnbench.suites.sweep.grid import Request
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridFlags:
+    preset: Annotated[str | None, Option(help="paper, prefill, training, decode, long-context or irregular.")] = None
+    suite: Annotated[Path | None, Option(help="A TOML grid, or a CSV of shapes with weights.")] = None
+    model: Annotated[str | None, Option(help="Take the heads from a Hugging Face model's config.")] = None
+    seq_len: Annotated[str | None, Option(help="Lengths, as in 512,4k. Every list is comma-separated.")] = None
+    seq_q: Annotated[str | None, Option(help="Numbers of queries, where they differ from the keys.")] = None
+    batch: Annotated[str | None, Option(help="Batch sizes.")] = None
+    heads: Annotated[str | None, Option(help="Query heads.")] = None
+    kv_heads: Annotated[str | None, Option(help="Key and value heads. By default, as many as --heads.")] = None
+    head_dim: Annotated[str | None, Option(help="Head dims.")] = None
+    dtype: DTypes = None
+    causal: Annotated[str | None, Option(help="true, false or true,false.")] = None
+    window: Annotated[str | None, Option(help="Keys seen on each side of the diagonal: N, LEFT:RIGHT or none.")] = None
+    pass_: Annotated[str | None, Option("--pass", help="Any of fwd,bwd,fwd+bwd.")] = None
+    inputs: Annotated[str | None, Option(help="A file from `attnbench capture`, or input families.")] = None
+
+    def request(self) -> "Request":
+        from attnbench.suites.sweep.grid import make_request
+
+        axes = {name.rstrip("_"): text for name, text in dataclasses.asdict(self).items() if text is not None}
+        return make_request(axes.pop("preset", None), axes.pop("suite", None), axes.pop("model", None), axes)

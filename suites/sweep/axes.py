@@ -1,0 +1,111 @@
+"""The axes of a grid. Flags, TOML keys and CSV columns share these names and their spellings."""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from attnbench.errors import UsageError, unknown
+from attnbench.inputs.names import FAMILIES
+from attnbench.suites.sweep.spelling import plain, real, size, truth, word
+
+# Each axis and its values. The cases are their product.
+Grid = dict[str, tuple[Any, ...]]
+
+_DTYPES = {
+    **dict.fromkeys(("fp32", "float32", "f32", "float", "torch.float32"), "fp32"),
+    **dict.fromkeys(("fp16", "float16", "f16", "half", "torch.float16"), "fp16"),
+    **dict.fromkeys(("bf16", "bfloat16", "torch.bfloat16"), "bf16"),
+    **dict.fromkeys(("fp8", "e4m3", "float8_e4m3fn", "torch.float8_e4m3fn"), "fp8"),
+}
+_PASSES = {
+    **dict.fromkeys(("fwd", "forward"), "fwd"),
+    **dict.fromkeys(("bwd", "backward"), "bwd"),
+    **dict.fromkeys(("fwd+bwd", "fwd + bwd", "forward+backward"), "fwd+bwd"),
+}
+
+
+def _window(text: str) -> tuple[int, int]:
+    if plain(text) == "none":
+        return (-1, -1)
+    left, colon, right = text.partition(":")
+    return size(left, least=-1), size(right if colon else left, least=-1)
+
+
+def _inputs(text: str) -> str | Path:
+    """A family's name, or a capture's path."""
+    if plain(text) in FAMILIES:
+        return plain(text)
+    if re.search(r"[./]", text) or Path(text[:200].replace("\0", "")).is_file():
+        return Path(text.strip())
+    raise UsageError(f"{unknown('input family', text, FAMILIES)} Or give a capture's file.")
+
+
+AXES: dict[str, Callable[[str], Any]] = {
+    "inputs": _inputs,
+    "pass": partial(word, "pass", meanings=_PASSES),
+    "dtype": partial(word, "dtype", meanings=_DTYPES),
+    "head_dim": size,
+    "value_dim": size,
+    "heads": size,
+    "hidden": size,
+    "kv_heads": size,
+    "causal": truth,
+    "window": _window,
+    "scale": real,
+    "softcap": partial(real, least=0),
+    "alibi": truth,
+    "varlen": truth,
+    "page_size": size,
+    "batch": size,
+    "tokens": size,
+    "seq_q": size,
+    "seq_k": size,
+    "seq_len": size,
+    "weight": partial(real, least=0),
+}
+_OTHER_NAMES = {
+    "seq_len": ("seq", "sequence_length", "length"),
+    "seq_q": ("seqlen_q", "q_len"),
+    "seq_k": ("seqlen_k", "k_len", "kv_len"),
+    "batch": ("batch_size",),
+    "heads": ("num_heads", "nheads", "q_heads"),
+    "kv_heads": ("num_kv_heads", "nheads_k"),
+    "head_dim": ("dim", "head_size"),
+    "causal": ("is_causal",),
+    "scale": ("softmax_scale",),
+    "window": ("window_size",),
+    "weight": ("weights", "count"),
+}
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\s_.-]", "", plain(name))
+
+
+_AXIS_BY_LETTERS = {_letters(name): axis for axis in AXES for name in (axis, *_OTHER_NAMES.get(axis, ()))}
+
+
+def axis_named(name: str) -> str | None:
+    return _AXIS_BY_LETTERS.get(_letters(name))
+
+
+def parse_values(axis: str, texts: Iterable[str], place: str) -> tuple[Any, ...]:
+    """The distinct values, in order. `place` says where they were written."""
+    try:
+        values = tuple(dict.fromkeys(AXES[axis](text) for text in texts))
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None
+    if not values:
+        raise UsageError(f"{place}: the list is empty.")
+    return values
+
+
+def parse_flag(axis: str, text: str) -> tuple[Any, ...]:
+    flag = f"--{axis.replace('_', '-')}"
+    if axis == "inputs" and "," in text and text.endswith(".safetensors") and text.count(".safetensors") == 1:
+        return parse_values(axis, [text], flag)
+    if AXES[axis] is size and re.search(r"\d,0\d\d\b", text):
+        raise UsageError(f"{flag}: commas separate the values in {text!r}. Write 4096 or 4k, not 4,096.")
+    return parse_values(axis, (item for item in text.split(",") if item.strip()), flag)

@@ -1,0 +1,139 @@
+"""From what the user asked for to the cases for one device."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from attnbench.case import Case
+from attnbench.errors import UsageError
+from attnbench.frozen import first_complaint
+from attnbench.problem import ITEM_BYTES
+from attnbench.records import Environment
+from attnbench.suites.sweep.axes import AXES, Grid, parse_flag
+from attnbench.suites.sweep.model_config import model_grids
+from attnbench.suites.sweep.points import CAPTURE_AXES, cases_at
+from attnbench.suites.sweep.suite import Suite, overlay, read_preset, read_suite
+
+MOST_CASES = 100_000
+_MOST_NOTES = 5
+
+
+@dataclass(frozen=True)
+class Request:
+    suite: Suite
+    # A model's kinds of layer; one empty grid without a model.
+    layers: list[Grid]
+    flags: Grid
+
+
+@dataclass(frozen=True)
+class Workload:
+    # Each case, and its weight.
+    cases: dict[Case, float]
+    # What was left out, and why.
+    notes: list[str]
+
+
+def make_request(preset: str | None, suite: Path | None, model: str | None, flags: Mapping[str, str]) -> Request:
+    """Reads and checks all that the user wrote, before any worker starts."""
+    if preset is not None and suite is not None:
+        raise UsageError("Give --preset or --suite, not both.")
+    axes = {axis: parse_flag(axis, text) for axis, text in flags.items()}
+    if any(isinstance(source, Path) for source in axes.get("inputs", ())):
+        fixed = [axis for axis in axes if axis not in CAPTURE_AXES] + ["model"] * bool(model) + ["suite"] * bool(suite)
+        if fixed:
+            raise UsageError(f"A capture brings its own shapes, so --{fixed[0].replace('_', '-')} can't go with it.")
+        # Of a preset, only the implementations are left to use.
+        captures = Suite(name="--inputs", grids={"--inputs": {}}, impls=read_preset(preset).impls if preset else ())
+        return Request(captures, [{}], axes)
+    chosen = read_suite(suite) if suite is not None else read_preset("default" if preset is None else preset)
+    request = Request(chosen, [{}] if model is None else model_grids(model), axes)
+    count = sum(math.prod(map(len, grid.values())) for _, grid, _ in _grids(request, on_cpu=False))
+    if count > MOST_CASES:
+        raise UsageError(f"That is {count:,} cases, over the limit of {MOST_CASES:,}. Give fewer values.")
+    return request
+
+
+def plan(request: Request, environment: Environment, *, seed: int = 0) -> Workload:
+    on_cpu = environment.device_type == "cpu"
+    cases: dict[Case, float] = {}
+    misfits: list[str] = []
+    for place, grid, share in _grids(request, on_cpu):
+        axes = [axis for axis in AXES if axis in grid]
+        for values in itertools.product(*(grid[axis] for axis in axes)):
+            point = dict(zip(axes, values, strict=True))
+            if not isinstance(point.get("inputs"), Path):
+                point.setdefault("dtype", "fp32" if on_cpu else "bf16")
+            try:
+                for case in cases_at(point, seed):
+                    cases[case] = cases.get(case, 0.0) + share * point.get("weight", 1.0)
+            except ValidationError as error:
+                # Crossed lists may hold pairs that don't go together; a single shape may not.
+                if all(len(grid[axis]) == 1 for axis in axes):
+                    raise UsageError(f"{place}: {first_complaint(error)}.") from None
+                misfits.append(first_complaint(error))
+            except UsageError as error:
+                raise UsageError(f"{place}: {error}") from None
+            if len(cases) > MOST_CASES:
+                raise UsageError(f"That is over the limit of {MOST_CASES:,} cases. Give fewer values.")
+    if not cases:
+        raise UsageError(f"No case is left: {misfits[0]}.")
+    if not 0 < sum(cases.values()) < math.inf:
+        raise UsageError(f"The weights in {request.suite.name} must add up to a finite number above 0.")
+    notes = [*request.suite.notes, *(_cpu_note(request) if on_cpu else ())]
+    notes += [f"Left out the cases where this fails: {why}." for why in list(dict.fromkeys(misfits))[:_MOST_NOTES]]
+    return _within_memory(Workload(cases, notes), environment, may_drop=request.suite.built_in and not request.flags)
+
+
+def bytes_needed(case: Case) -> int:
+    """Room for the inputs and results, and for our copy of them. A kernel's own workspace comes on top."""
+    problem = case.problem
+    rows = problem.heads * problem.seq_q + problem.kv_heads * problem.seq_k
+    tensors = problem.batch * rows * (problem.head_dim + problem.value_dim) * ITEM_BYTES[problem.out_dtype]
+    return 2 * tensors * (2 if case.backward else 1)
+
+
+def _grids(request: Request, on_cpu: bool) -> Iterator[tuple[str, Grid, float]]:
+    """Each final grid, with where it was written and a factor for its weights."""
+    suite = request.suite
+    for (place, grid), layer in itertools.product(suite.grids.items(), request.layers):
+        shape = {axis: values for axis, values in layer.items() if axis != "weight"}
+        for over in (suite.cpu if on_cpu else {}, shape, request.flags):
+            grid = overlay(grid, over)
+        yield "The grid" if suite.built_in else place, grid, layer.get("weight", (1.0,))[0]
+
+
+def _cpu_note(request: Request) -> Iterator[str]:
+    """Says what a GPU would have run."""
+    full, small = ([grid for _, grid, _ in _grids(request, on_cpu)] for on_cpu in (False, True))
+
+    def spell(grids: list[Grid], axes: list[str]) -> str:
+        used = {axis: dict.fromkeys(value for grid in grids for value in grid.get(axis, ())) for axis in axes}
+        return "; ".join(f"{axis} {','.join(map(str, values))}" for axis, values in used.items() if values)
+
+    if changed := [axis for axis in AXES if spell(full, [axis]) != spell(small, [axis])]:
+        yield (
+            f"On the CPU, {request.suite.name} is smaller, since the GPU's sizes would take hours: "
+            f"{spell(small, changed)}. Left out: {spell(full, changed) or 'nothing'}."
+        )
+
+
+def _within_memory(workload: Workload, environment: Environment, *, may_drop: bool) -> Workload:
+    """A preset sheds what is too large for this device. What the user spelled out is refused instead."""
+    fitting = {
+        case: weight for case, weight in workload.cases.items() if bytes_needed(case) <= environment.memory_bytes
+    }
+    if len(fitting) == len(workload.cases):
+        return workload
+    smallest = min((case for case in workload.cases if case not in fitting), key=bytes_needed)
+    why = (
+        f"{smallest.label} needs {bytes_needed(smallest) / 2**30:,.1f} GiB for its tensors alone, "
+        f"and {environment.device} has {environment.memory_bytes / 2**30:,.1f} GiB of memory"
+    )
+    if not (may_drop and fitting):
+        raise UsageError(f"{why}.")
+    return Workload(fitting, [*workload.notes, f"Left out {len(workload.cases) - len(fitting)} cases: {why}."])

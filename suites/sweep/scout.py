@@ -1,0 +1,80 @@
+"""What each device will run: its cases, and the kernels that can run there."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from attnbench.case import Case
+from attnbench.records import Environment
+from attnbench.registry import KernelInfo, KernelSpec, registered, resolve
+from attnbench.suites.runs import Settings
+from attnbench.suites.sweep.grid import Request, bytes_needed, plan
+from attnbench.worker.handle import Worker
+from attnbench.worker.runner import describe, environments
+
+_SLOW_ON_CPU = {"flex": "compiles for every case", "triton": "runs under Triton's interpreter"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DevicePlan:
+    device: str
+    environment: Environment
+    cases: dict[Case, float]
+    specs: list[KernelSpec]
+    # Whether the user named the kernels, so that each must run.
+    named: bool
+    absent: list[KernelInfo]
+    notes: list[str]
+
+    def summary(self) -> str:
+        largest = max(map(bytes_needed, self.cases), default=0)
+        return "\n".join(
+            [
+                f"{len(self.cases)} cases on {self.environment.device}, for {', '.join(s.name for s in self.specs)}.",
+                f"The largest needs {largest / 2**20:,.1f} MiB of memory for its tensors, and each kernel's workspace "
+                f"on top. The device has {self.environment.memory_bytes / 2**20:,.0f} MiB.",
+                *self.notes,
+            ]
+        )
+
+
+def scout(
+    request: Request, named: Sequence[KernelSpec], settings: Settings, shard: tuple[int, int] = (1, 1)
+) -> list[DevicePlan]:
+    """A worker answers, since this process loads no torch."""
+    number, count = shard
+    offered = [] if named else [resolve(name) for name in request.suite.impls or registered()]
+    plans = []
+    with Worker("cpu") as worker:
+        for device, environment in environments(worker, settings.device).items():
+            workload = plan(request, environment, seed=settings.seed)
+            slow = _SLOW_ON_CPU if device == "cpu" and not request.suite.impls else {}
+            worker.device = device
+            infos = [describe(spec, worker) for spec in offered if spec.name not in slow]
+            absent = [info for info in infos if info.unavailable]
+            notes = [*workload.notes, *_absence_notes(absent)]
+            notes += [
+                f"Left out {spec.name}, which on the CPU {slow[spec.name]}. Name it with --impl to run it."
+                for spec in offered
+                if spec.name in slow
+            ]
+            plans.append(
+                DevicePlan(
+                    device=device,
+                    environment=environment,
+                    # Every n-th case, so that each shard gets long and short ones.
+                    cases=dict(list(workload.cases.items())[number - 1 :: count]),
+                    specs=list(named) or [info.spec for info in infos if not info.unavailable],
+                    named=bool(named),
+                    absent=absent,
+                    notes=notes,
+                )
+            )
+    return plans
+
+
+def _absence_notes(absent: Sequence[KernelInfo]) -> list[str]:
+    by_reason = defaultdict(list)
+    for info in absent:
+        by_reason[info.unavailable].append(info.name)
+    return [f"Left out {', '.join(names)}: {reason}" for reason, names in by_reason.items()]

@@ -1,0 +1,127 @@
+"""A suite: grids of cases, from a preset or from a user's TOML or CSV file."""
+
+import codecs
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from attnbench.errors import UsageError, one_of, unknown
+from attnbench.suites.sweep.axes import AXES, Grid, axis_named, parse_values
+from attnbench.suites.sweep.shapes_csv import parse_shapes
+from attnbench.suites.sweep.spelling import plain
+
+LARGEST_FILE_BYTES = 16 << 20
+_PRESETS = resources.files("attnbench.suites") / "data"
+_TOP_KEYS = ("description", "impl", "grid", "cpu")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suite:
+    name: str
+    # Each grid, by where it was written.
+    grids: dict[str, Grid]
+    # Axes that replace the grids' own on a CPU.
+    cpu: Grid = field(default_factory=dict)
+    impls: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    built_in: bool = False
+
+
+def preset_names() -> list[str]:
+    return sorted(file.name.removesuffix(".toml") for file in _PRESETS.iterdir() if file.name.endswith(".toml"))
+
+
+def read_preset(name: str) -> Suite:
+    name = one_of("preset", plain(name), preset_names())
+    return parse_toml((_PRESETS / f"{name}.toml").read_text(), f"the {name} preset", built_in=True)
+
+
+def read_suite(path: Path) -> Suite:
+    try:
+        with path.open("rb") as file:
+            content = file.read(LARGEST_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Can't read the suite {path}: {error.strerror}.") from None
+    if len(content) > LARGEST_FILE_BYTES:
+        raise UsageError(f"{path} is over the limit of {LARGEST_FILE_BYTES >> 20} MiB for a suite.")
+    text = decode(content, str(path))
+    if path.suffix.lower() == ".toml":
+        return parse_toml(text, str(path))
+    grids, notes = parse_shapes(text, str(path))
+    return Suite(name=str(path), grids=grids, notes=tuple(notes))
+
+
+def decode(content: bytes, name: str) -> str:
+    """Text in whichever encoding an editor or a spreadsheet chose, with plain line ends."""
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise UsageError(f"{name} is a workbook or an archive. Save it as CSV.")
+    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encodings = ["utf-32"]
+    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif 0 in content[:2]:
+        encodings = ["utf-16-le" if content[0] else "utf-16-be"]
+    else:
+        encodings = ["utf-8", "cp1252"]
+    for encoding in encodings:
+        try:
+            text = content.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    raise UsageError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252.")
+
+
+def parse_toml(text: str, name: str, *, built_in: bool = False) -> Suite:
+    try:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f'{name} is not valid TOML: {error}. Sizes such as "4k" and "4,096" need quotes.') from None
+    top = {plain(key): document.pop(key) for key in list(document) if plain(key) in _TOP_KEYS}
+    shared = _parse_table(document, name)
+    tables = _listed(top.get("grid", {}))
+    if not tables:
+        raise UsageError(f"{name} has no grid.")
+    places = [f"{name}, grid {number}" for number in range(1, len(tables) + 1)] if len(tables) > 1 else [name]
+    impls = _listed(top.get("impl", []))
+    if not all(isinstance(impl, str) for impl in impls):
+        raise UsageError(f"{name}: impl must be a list of names in quotes.")
+    return Suite(
+        name=name,
+        grids={place: overlay(shared, _parse_table(table, place)) for place, table in zip(places, tables, strict=True)},
+        cpu=_parse_table(top.get("cpu", {}), f"{name}, [cpu]"),
+        impls=tuple(impls),
+        built_in=built_in,
+    )
+
+
+def overlay(under: Grid, over: Grid) -> Grid:
+    """`over`'s axes win, also against those that give the same size in another way."""
+    rivals = {"batch": "tokens", "tokens": "batch", "heads": "hidden", "hidden": "heads", "seq_len": "seq_k"}
+    displaced = {rivals.get(axis) for axis in over}
+    return {axis: values for axis, values in under.items() if axis not in displaced} | over
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _parse_table(table: object, place: str) -> Grid:
+    if not isinstance(table, Mapping):
+        raise UsageError(f"{place}: expected a table of axes, not {table!r}.")
+    grid: Grid = {}
+    for key, value in table.items():
+        if (axis := axis_named(key)) is None:
+            raise UsageError(f"{place}: {unknown('key', key, (*AXES, *_TOP_KEYS))}")
+        if axis in grid:
+            raise UsageError(f"{place}: {axis} is given twice.")
+        # In a list, each item is plainly one value. Alone, "128,256" may be one or two.
+        if isinstance(value, str) and re.fullmatch(r"\d{1,3}(,[1-9]\d\d)+", value.strip()):
+            raise UsageError(f"{place}: {key} = {value!r} is ambiguous. Write [{value}] or {value.replace(',', '')}.")
+        grid[axis] = parse_values(axis, (str(item) for item in _listed(value)), f"{place}, {key}")
+    return grid
