@@ -45,6 +45,8 @@ class Result(Frozen):
     # The saved case and the stand-alone script, as paths inside the run's folder.
     saved_case: str | None = None
     script: str | None = None
+    # The wall time of the call that was verified, with any compilation.
+    first_call_ms: float | None = None
     timing: Timing | None = None
     memory: Memory | None = None
     counters: Counters | None = None

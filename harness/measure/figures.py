@@ -1,21 +1,30 @@
 """What measuring a kernel yields. These are stored, and load no torch. None means not measured."""
 
 import statistics
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from attnbench.frozen import Frozen
+
+Regime = Literal["burst", "sustained"]
+Block = Annotated[list[Annotated[float, Field(gt=0, allow_inf_nan=False)]], Field(min_length=1)]
 
 
 class Timing(Frozen):
     regime: str
     method: str
     # Raw samples. Within a timing group, block i of every kernel comes from the same round of turns.
-    blocks_ms: list[list[float]]
+    # A slow kernel leaves the turns early, and so has fewer blocks.
+    blocks_ms: Annotated[list[Block], Field(min_length=1)]
     # False when the kernel had to be timed apart from the rest of its group.
     paired: bool = True
+    # How long the host takes to queue one call's launches.
     host_ms: float | None = None
     first_call_ms: float | None = None
     sm_clock_mhz: float | None = None
     throttle_reasons: tuple[str, ...] = ()
+    # For one call, and the whole board. Only the sustained regime measures it.
     joules: float | None = None
 
     @property
@@ -26,6 +35,8 @@ class Timing(Frozen):
 class Memory(Frozen):
     # Beyond the inputs.
     peak_bytes: int
+    # The part of it that torch's allocator didn't hand out.
+    outside_bytes: int | None = None
     method: str
 
 

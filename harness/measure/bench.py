@@ -1,0 +1,187 @@
+"""The parent's side of timing: kernels take turns, and one that fails costs only its own row. Loads no torch."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+from attnbench.case import Case
+from attnbench.declaration import DType
+from attnbench.errors import UsageError
+from attnbench.measure.card import Card
+from attnbench.measure.figures import Ceilings, Regime
+from attnbench.measure.neighbours import neighbours_on
+from attnbench.measure.pacing import Pacing, Tally, orders, survey
+from attnbench.records import Result
+from attnbench.registry import KernelInfo
+from attnbench.worker.handle import Worker, WorkerLost
+
+Entry = tuple[KernelInfo, Result]
+
+_TASKS = "attnbench.measure.tasks"
+
+
+class _Failed(Exception):
+    def __init__(self, entry: Entry, failure: Result) -> None:
+        self.entry, self.failure = entry, failure
+
+
+class _Room:
+    """A timing worker, which is readied again after every loss."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self.uuid: str | None = None
+        self._opening = self._open = False
+
+    def start(self) -> None:
+        if not (self._open or self._opening):
+            self.worker.submit(f"{_TASKS}:open_timer")
+            self._opening = True
+
+    def run(self, task: str, *arguments: Any) -> Any:
+        self.start()
+        try:
+            if self._opening:
+                self._opening = False
+                self.uuid, self._open = self.worker.answer(), True
+            return self.worker.run(task, *arguments)
+        except WorkerLost:
+            self.stop()
+            raise
+
+    def clear(self) -> None:
+        if self._open:
+            with suppress(WorkerLost):
+                self.run(f"{_TASKS}:clear")
+
+    def stop(self) -> None:
+        self.worker.stop()
+        self._opening = self._open = False
+
+
+class Bench:
+    """Kernels share one worker. One that fails there is moved to its own, and is blamed only if it fails again."""
+
+    def __init__(
+        self,
+        device: str | None,
+        *,
+        timeout_s: float,
+        regime: Regime = "burst",
+        apart: Mapping[str, Worker] | None = None,
+    ) -> None:
+        """`apart` gives some kernels, by name, a worker of their own from the start, as under another Python."""
+        self._device, self._timeout_s, self._regime = device, timeout_s, regime
+        self._shared = self._new_room()
+        self._rooms = {name: _Room(worker) for name, worker in (apart or {}).items()}
+        self._warnings: dict[str, None] = {}
+        self._cases = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for room in (self._shared, *self._rooms.values()):
+            room.stop()
+
+    def start(self) -> None:
+        """Returns at once, so that the worker imports torch while others do."""
+        self._shared.start()
+
+    def measure(self, case: Case, passed: Sequence[Entry], *, pacing: Pacing = survey) -> list[Result]:
+        """Add timing and memory to each result, or turn it into a failure. The kernels' names must differ."""
+        waiting, results = list(passed), {}
+        while waiting:
+            try:
+                results.update(self._contest(case, waiting, pacing))
+                break
+            except _Failed as failed:
+                info, verified = failed.entry
+                if info.name not in self._rooms:
+                    self._rooms[info.name] = self._new_room()
+                    continue
+                waiting.remove(failed.entry)
+                if failed.failure.status == "oom" and waiting:
+                    results[info.name] = self._with_the_device_to_itself(case, failed.entry)
+                else:
+                    results[info.name] = _blamed(verified, failed.failure)
+        return [results[info.name] for info, _ in passed]
+
+    def ceilings(self, dtypes: Sequence[DType]) -> Ceilings:
+        try:
+            ceilings: Ceilings = self._shared.run("attnbench.measure.ceilings:measure_ceilings", tuple(dtypes))
+        except WorkerLost as lost:
+            raise UsageError(f"The device can't run a matrix product and a copy: {lost.reason}.") from None
+        return ceilings
+
+    def warnings(self) -> list[str]:
+        """What may have disturbed the times so far."""
+        self._look_for_neighbours()
+        return list(self._warnings)
+
+    def _new_room(self) -> _Room:
+        return _Room(Worker(self._device, timeout_s=self._timeout_s))
+
+    def _contest(self, case: Case, entries: Sequence[Entry], pacing: Pacing) -> dict[str, Result]:
+        rooms = [self._rooms.get(info.name, self._shared) for info, _ in entries]
+
+        def ask(seat: int, task: str, *arguments: Any) -> Any:
+            try:
+                answer = rooms[seat].run(f"{_TASKS}:{task}", seat, *arguments)
+            except WorkerLost as lost:
+                answer = lost.result("")
+            if isinstance(answer, Result):
+                if answer.status != "wrong":
+                    # It may have spoilt the process, or left memory allocated.
+                    rooms[seat].stop()
+                raise _Failed(entries[seat], answer)
+            return answer
+
+        for room in rooms:
+            room.start()
+        self._cases += 1
+        tallies, order = [Tally() for _ in entries], orders(len(entries), self._cases)
+        try:
+            for seat, (info, _) in enumerate(entries):
+                ask(seat, "enter", info, case, self._regime)
+            while playing := pacing(tallies):
+                for seat in (seat for seat in next(order) if seat in playing):
+                    began = time.perf_counter()
+                    tallies[seat].blocks.append(ask(seat, "take_turn"))
+                    tallies[seat].seconds += time.perf_counter() - began
+            self._look_for_neighbours()
+            figures = [ask(seat, "finish") for seat in range(len(entries))]
+        except _Failed:
+            self._clear(rooms)
+            raise
+        self._clear(rooms)
+        results = {}
+        for (info, verified), (timing, memory) in zip(entries, figures, strict=True):
+            # Compiling happened at verification, and may have left a cache on disk.
+            first_call_ms = verified.first_call_ms or timing.first_call_ms
+            results[info.name] = verified.but(timing=timing.but(first_call_ms=first_call_ms), memory=memory)
+        return results
+
+    def _with_the_device_to_itself(self, case: Case, entry: Entry) -> Result:
+        info, verified = entry
+        try:
+            result = self._contest(case, [entry], survey)[info.name]
+        except _Failed as failed:
+            return _blamed(verified, failed.failure)
+        assert result.timing is not None
+        return result.but(timing=result.timing.but(paired=False))
+
+    def _clear(self, rooms: Sequence[_Room]) -> None:
+        for room in dict.fromkeys(rooms):
+            room.clear()
+
+    def _look_for_neighbours(self) -> None:
+        uuid = next((room.uuid for room in (self._shared, *self._rooms.values()) if room.uuid), None)
+        if uuid and (warning := neighbours_on(Card(uuid))):
+            self._warnings[warning] = None
+
+
+def _blamed(verified: Result, failure: Result) -> Result:
+    reason = f"passed verification, but not timing: {failure.reason}"
+    return verified.but(status=failure.status, reason=reason, detail=failure.detail)

@@ -1,0 +1,38 @@
+"""Whose turn it is, and when the turns end."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Tally:
+    """One kernel's turns so far."""
+
+    blocks: list[list[float]] = field(default_factory=list)
+    # Wall time, with the rests and the checks.
+    seconds: float = 0.0
+
+
+# Given every kernel's tally, in order, names those that take part in the next round. Naming nobody ends the turns.
+Pacing = Callable[[Sequence[Tally]], Sequence[int]]
+
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
+_SECONDS_EACH = 0.13
+
+
+def survey(tallies: Sequence[Tally]) -> list[int]:
+    """A sweep's pacing: each kernel stays until it has used its time, so that a slow one can't starve the rest."""
+    rounds = max(len(tally.blocks) for tally in tallies)
+    if rounds < _FEWEST_ROUNDS:
+        return list(range(len(tallies)))
+    return [seat for seat, tally in enumerate(tallies) if tally.seconds < _SECONDS_EACH and rounds < _MOST_ROUNDS]
+
+
+def orders(count: int, seed: int) -> Iterator[list[int]]:
+    """Each shuffled order is followed by its reverse, so that a steady drift favours nobody."""
+    shuffler = random.Random(seed)
+    while True:
+        order = shuffler.sample(range(count), count)
+        yield order
+        yield order[::-1]

@@ -1,0 +1,73 @@
+"""How much longer one kernel takes than another, with an interval. Loads no torch.
+
+The unit of evidence is a block's median, since samples within a block share its state of clocks and caches.
+Blocks are averaged as logarithms, less the highest and lowest fifth, so that a disturbed turn doesn't count.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from attnbench.measure.figures import Timing
+
+Blocks = Sequence[Sequence[float]]
+
+_TRIMMED_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """B's time over A's: above 1, B is slower. With too few blocks, the interval is (0, inf)."""
+
+    estimate: float
+    low: float
+    high: float
+    paired: bool
+
+
+@dataclass(frozen=True)
+class _Mean:
+    value: float
+    variance: float
+    freedom: int
+
+
+def paired_ratio(a: Timing, b: Timing, *, confidence: float = 0.95) -> Ratio:
+    """For two timings of one group. If either was timed apart, the result is unpaired, and says so."""
+    return ratio_of_blocks(a.blocks_ms, b.blocks_ms, paired=a.paired and b.paired, confidence=confidence)
+
+
+def ratio_of_blocks(a: Blocks, b: Blocks, *, paired: bool, confidence: float = 0.95) -> Ratio:
+    logs_a, logs_b = ([math.log(statistics.median(block)) for block in blocks] for blocks in (a, b))
+    if paired:
+        mean = _trimmed_mean([log_b - log_a for log_a, log_b in zip(logs_a, logs_b, strict=False)])
+    else:
+        mean_a, mean_b = _trimmed_mean(logs_a), _trimmed_mean(logs_b)
+        # The smaller side's degrees of freedom are safe however the variances differ.
+        freedom = min(mean_a.freedom, mean_b.freedom)
+        mean = _Mean(mean_b.value - mean_a.value, mean_a.variance + mean_b.variance, freedom)
+    reach = _t_quantile(mean.freedom, confidence) * math.sqrt(mean.variance) if mean.freedom else math.inf
+    high = math.exp(mean.value + reach) if reach < 100 else math.inf
+    return Ratio(math.exp(mean.value), math.exp(mean.value - reach), high, paired)
+
+
+def _trimmed_mean(values: Sequence[float]) -> _Mean:
+    """With Yuen's variance, which comes from the winsorised values."""
+    cut = int(len(values) * _TRIMMED_SHARE)
+    kept = sorted(values)[cut : len(values) - cut]
+    if len(kept) < 2:
+        return _Mean(kept[0], math.inf, 0)
+    winsorised = [kept[0]] * cut + kept + [kept[-1]] * cut
+    centre = statistics.fmean(winsorised)
+    squares = sum((value - centre) ** 2 for value in winsorised)
+    return _Mean(statistics.fmean(kept), squares / (len(kept) * (len(kept) - 1)), len(kept) - 1)
+
+
+@cache
+def _t_quantile(freedom: int, confidence: float) -> float:
+    # Late, because scipy is slow to import and most commands never need it.
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, (1 + confidence) / 2))

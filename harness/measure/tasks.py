@@ -1,0 +1,91 @@
+"""What a `Bench` asks of a timing worker. A kernel's tasks answer with a `Result` when it fails."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from attnbench.call import BadResult
+from attnbench.case import Case
+from attnbench.device import is_poisoned, release_memory, uuid_of
+from attnbench.failures import result_of_error
+from attnbench.inputs.values import make_values
+from attnbench.kernel import Kernel, load
+from attnbench.measure.contender import Contender, History
+from attnbench.measure.figures import Memory, Regime, Timing
+from attnbench.measure.isolation import Cheat, Settings, isolated
+from attnbench.measure.timers import timer_for
+from attnbench.records import Result
+from attnbench.registry import KernelInfo, KernelSpec
+from attnbench.tensors import Values
+from attnbench.worker.stage import kernel_stage
+
+T = TypeVar("T")
+
+# By module: the settings that importing it left, or why it can't be trusted.
+_imports: dict[str, Settings | Cheat] = {}
+_histories: dict[str, History] = {}
+_values: dict[Case, Values] = {}
+_contenders: dict[int, Contender] = {}
+
+
+def open_timer(device: torch.device) -> str | None:
+    """Pay for start-up now, and for cuBLAS's workspaces, which no kernel should be charged. Gives the GPU's UUID."""
+    timer_for(device)
+    if device.type == "cpu":
+        return None
+    square = torch.ones(64, 64, dtype=torch.float16, device=device, requires_grad=True)
+    torch.addmm(square[0], square, square @ square).sum().backward()
+    return uuid_of(device)
+
+
+def enter(device: torch.device, seat: int, info: KernelInfo, case: Case, regime: Regime) -> Result | None:
+    if case not in _values:
+        _values[case] = make_values(case, device)
+
+    def warm_up() -> None:
+        kernel, history = load_isolated(info.spec)
+        _contenders[seat] = Contender(kernel, case, _values[case], history, regime)
+        _contenders[seat].warm_up()
+
+    return _attempt(warm_up)
+
+
+def take_turn(device: torch.device, seat: int) -> Result | list[float]:
+    return _attempt(_contenders[seat].take_turn)
+
+
+def finish(device: torch.device, seat: int) -> Result | tuple[Timing, Memory]:
+    return _attempt(_contenders.pop(seat).finish)
+
+
+def clear(device: torch.device) -> None:
+    _contenders.clear()
+    _values.clear()
+    if not is_poisoned(device):
+        release_memory(device)
+
+
+def load_isolated(spec: KernelSpec) -> tuple[Kernel, History]:
+    """A module is imported once, but what that did must hold for each of its kernels."""
+    module = spec.target.rpartition(":")[0]
+    if isinstance(earlier := _imports.get(module, {}), Cheat):
+        raise earlier
+    settings = dict(earlier)
+    try:
+        with kernel_stage(spec.name), isolated(settings):
+            kernel = load(spec)
+    except Cheat as cheat:
+        _imports[module] = cheat
+        raise
+    _imports.setdefault(module, dict(settings))
+    return kernel, _histories.setdefault(spec.model_dump_json(), History(settings))
+
+
+def _attempt(step: Callable[[], T]) -> T | Result:
+    try:
+        return step()
+    except (Cheat, BadResult) as error:
+        return Result(impl="", status="wrong", reason=str(error))
+    except (Exception, SystemExit) as error:
+        return result_of_error("", error, may_decline=False)

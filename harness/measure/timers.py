@@ -1,0 +1,104 @@
+"""Time one call: with device events on a GPU, and with the host's clock on the CPU."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from time import perf_counter, sleep
+from typing import Generic, TypeVar
+
+import torch
+
+from attnbench.device import uuid_of
+from attnbench.measure.card import Card
+
+T = TypeVar("T")
+
+_FLUSHED_L2S = 3
+# The hold lasts this many times what the host is expected to need, and never longer than the limit.
+_HOLD_MARGIN, _LEAST_HOLD_MS, _HOLD_LIMIT_MS = 1.5, 0.1, 20.0
+
+
+@dataclass(frozen=True)
+class Lap(Generic[T]):
+    result: T
+    ms: float
+    # The host's time in the timed call, and from the start of the hold to the last launch.
+    host_ms: float | None = None
+    queue_ms: float = 0.0
+    # Whether every launch was queued before the device reached the first.
+    held: bool = False
+    # How long the device went on working after the call's stream had finished.
+    tail_ms: float = 0.0
+
+
+class HostTimer:
+    card: Card | None = None
+    loop_method = "host clock, calls back to back"
+
+    def time(self, prepare: Callable[[], object], call: Callable[[], T], queue_ms: float) -> Lap[T]:
+        """Run `prepare`, then time `call`. The host is expected to take `queue_ms` to launch both."""
+        prepare()
+        return self.time_plainly(call)
+
+    def time_plainly(self, call: Callable[[], T]) -> Lap[T]:
+        """As a user's loop would run it: no hold and no flush."""
+        start = perf_counter()
+        result = call()
+        return Lap(result, (perf_counter() - start) * 1e3)
+
+    def rest(self, busy_ms: float) -> None:
+        """Idle after `busy_ms` of work, so that the next turn doesn't pay for this one's power."""
+
+    def method(self, *, held: bool) -> str:
+        return "host clock, warm caches"
+
+
+class DeviceTimer(HostTimer):
+    loop_method = "device events, calls back to back"
+
+    def __init__(self, device: torch.device) -> None:
+        properties = torch.cuda.get_device_properties(device)
+        self.card = Card(uuid_of(device))
+        self._device = device
+        self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._filler = torch.zeros(_FLUSHED_L2S * properties.L2_cache_size // 4, dtype=torch.float32, device=device)
+        self._cycles_per_ms = 1000 * (self.card.top_sm_clock_mhz() or 2000)
+
+    def time(self, prepare: Callable[[], object], call: Callable[[], T], queue_ms: float) -> Lap[T]:
+        began = perf_counter()
+        # A spin of fixed length, so that it ends by itself if the kernel synchronises.
+        hold_ms = min(_LEAST_HOLD_MS + _HOLD_MARGIN * queue_ms, _HOLD_LIMIT_MS)
+        torch.cuda._sleep(int(hold_ms * self._cycles_per_ms))
+        prepare()
+        # Flushing by writes would leave dirty lines for the kernel to evict.
+        self._filler.sum()
+        return self._lap(call, began)
+
+    def time_plainly(self, call: Callable[[], T]) -> Lap[T]:
+        return self._lap(call, perf_counter())
+
+    def _lap(self, call: Callable[[], T], began: float) -> Lap[T]:
+        stream = torch.cuda.current_stream(self._device)
+        self._start.record(stream)
+        called = perf_counter()
+        result = call()
+        queued = perf_counter()
+        self._end.record(stream)
+        held = not self._start.query()
+        self._end.synchronize()
+        finished = perf_counter()
+        torch.cuda.synchronize()
+        tail_ms = (perf_counter() - finished) * 1e3
+        ms = self._start.elapsed_time(self._end)
+        return Lap(result, ms, (queued - called) * 1e3, (queued - began) * 1e3, held, tail_ms)
+
+    def rest(self, busy_ms: float) -> None:
+        sleep(min(busy_ms, 100.0) / 1e3)
+
+    def method(self, *, held: bool) -> str:
+        return f"device events, L2 flushed, {'launches queued ahead' if held else 'waits for the host included'}"
+
+
+@cache
+def timer_for(device: torch.device) -> HostTimer:
+    return DeviceTimer(device) if device.type == "cuda" else HostTimer()
