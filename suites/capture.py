@@ -1,0 +1,206 @@
+"""Run a Hugging Face model on a text, and keep what each layer hands to attention."""
+
+import math
+import os
+import re
+import sys
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import resources, util
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnbench.device import open_device
+from attnbench.errors import UsageError
+from attnbench.failures import headline, storable
+from attnbench.inputs.captures import Layer, check_size, is_capture, write_layers
+
+DEFAULT_TOKENS = 1024
+_INTERFACE = "attnbench_capture"
+# Arguments that change the logits, and that a capture has no place for.
+_LEFT_OUT = {"s_aux": "attention sinks", "position_bias": "position bias"}
+_LOOKS_LIKE_A_PATH = re.compile(r"[.~]*/\S+|\S+\.(txt|md|rst|py|json|jsonl|csv|html)")
+
+
+@dataclass
+class Recording:
+    """The layers in the order of the model's attention calls, and what of them was left out."""
+
+    layers: dict[int, Layer] = field(default_factory=dict)
+    left_out: set[str] = field(default_factory=set)
+
+
+class _Enough(Exception):
+    """The last wanted layer has been seen."""
+
+
+def capture(
+    name: str, *, out: Path, text: str | None, tokens: int | None, layers: Collection[int] | None, device: str | None
+) -> Recording:
+    """Write the capture of the model `name`, from the hub or a folder, to `out`."""
+    if util.find_spec("transformers") is None:
+        raise UsageError("capture needs the transformers package: pip install 'transformers>=5'")
+    if out.exists() and not (out.is_file() and is_capture(out)):
+        raise UsageError(f"{out} exists and is not a capture, so it won't be replaced. Choose another --out.")
+    words, target = _read_text(text), open_device(device)
+    config = _load("AutoConfig", name)
+    depth = getattr(config.get_text_config(), "num_hidden_layers", None)
+    if depth is not None:
+        _check_layers(layers, depth)
+    ids = _tokenize(name, config, words, tokens)
+    model, loading = _load("AutoModel", name, use_safetensors=True, dtype="auto", output_loading_info=True)
+    if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
+        raise UsageError(f"{name} has no weights for {missing[0]}, so its tensors would be random, not real.")
+    try:
+        recording = record(model.to(target), ids.to(target), layers)
+    except (RuntimeError, ValueError, TypeError, IndexError, MemoryError) as error:
+        raise UsageError(f"{name} could not run on {ids.shape[1]} tokens of text: {headline(error)}") from error
+    write_layers(out, recording.layers, {"model": storable(name), "left_out": ", ".join(sorted(recording.left_out))})
+    return recording
+
+
+def record(model: Any, ids: Tensor, wanted: Collection[int] | None = None) -> Recording:
+    """Take over the model's attention, and run it on `ids` as far as the last wanted layer."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.masking_utils import sdpa_mask
+
+    recording, calls, size = Recording(), 0, 0
+
+    def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any) -> Any:
+        nonlocal calls, size
+        number, calls = calls, calls + 1
+        causal = options.get("is_causal")
+        causal = bool(getattr(module, "is_causal", True) if causal is None else causal)
+        if wanted is None or number in wanted:
+            layer = recording.layers[number] = _layer(number, q, k, v, attention_mask, causal, options)
+            recording.left_out.update(what for key, what in _LEFT_OUT.items() if options.get(key) is not None)
+            size += layer.q.nbytes + layer.k.nbytes + layer.v.nbytes
+            check_size("The capture", size)
+        if wanted is not None and number == max(wanted):
+            raise _Enough
+        return _own_attention(module, q, k, v, attention_mask, causal, options)
+
+    AttentionInterface.register(_INTERFACE, attend)
+    AttentionMaskInterface.register(_INTERFACE, sdpa_mask)
+    model.eval().set_attn_implementation(_INTERFACE)
+    with torch.no_grad(), suppress(_Enough):
+        (model.get_encoder() if model.config.is_encoder_decoder else model)(input_ids=ids, use_cache=False)
+    if not calls:
+        raise UsageError(f"{type(model).__name__} makes no call through transformers' attention interface to capture.")
+    _check_layers(wanted, calls)
+    return recording
+
+
+def _layer(
+    number: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, options: dict[str, Any]
+) -> Layer:
+    if not all(tensor.isfinite().all() for tensor in (q, k, v)):
+        raise UsageError(f"Layer {number} of the model gives values that are not finite in {q.dtype}.")
+    window = (-1, -1)
+    if mask is not None:
+        causal, window = _band_of(number, mask)
+    scale = options.get("scaling")
+    # The default is left unsaid, so that kernels that take no scale can run too.
+    is_default = scale is None or math.isclose(scale, q.shape[-1] ** -0.5, rel_tol=1e-12)
+    return Layer(
+        q=_compact(q),
+        k=_compact(k),
+        v=_compact(v),
+        causal=causal,
+        scale=None if is_default else scale,
+        window=window,
+        softcap=options.get("softcap") or 0.0,
+    )
+
+
+def _band_of(number: int, mask: Tensor) -> tuple[bool, tuple[int, int]]:
+    """The causal flag and window that a model's mask amounts to."""
+    visible = mask if mask.dtype == torch.bool else mask == 0
+    visible = visible.flatten(0, -3)
+    last = visible.shape[-1] - 1
+    left, right = int(visible[0, -1].sum()) - 1, int(visible[0, 0].sum()) - 1
+    if visible.shape[-2] != last + 1 or not (visible == torch.ones_like(visible[0]).triu(-left).tril(right)).all():
+        raise UsageError(f"Layer {number} has a mask that is neither causal nor a window. Leave it out with --layers.")
+    return right == 0, (-1 if left == last else left, -1 if right in (0, last) else right)
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """As (batch, seq, heads, dim) in 16 bits. fp16 keeps the most digits of an fp32 model, where its range allows."""
+    dtype = tensor.dtype
+    if tensor.element_size() > 2:
+        dtype = torch.float16 if tensor.abs().max() <= torch.finfo(torch.float16).max else torch.bfloat16
+    return tensor.transpose(1, 2).to("cpu", dtype, copy=True)
+
+
+def _own_attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, options: dict[str, Any]
+) -> Any:
+    """What the model would have computed: by SDPA, in linear memory, unless it needs its own eager code."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    if all(options.get(key) is None for key in ("softcap", *_LEFT_OUT)):
+        return sdpa_attention_forward(module, q, k, v, mask, **options)
+    if mask is None and causal:
+        mask = torch.ones(1, 1, q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
+    if mask is not None and mask.dtype == torch.bool:
+        mask = q.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(q.dtype).min)
+    return sys.modules[type(module).__module__].eager_attention_forward(module, q, k, v, mask, **options)
+
+
+def _load(kind: str, name: str, **options: Any) -> Any:
+    import transformers
+
+    if not hasattr(transformers, "AttentionMaskInterface"):
+        raise UsageError(f"transformers {transformers.__version__} is too old: pip install 'transformers>=5'")
+    # Or transformers would have the hub open a pull request on a model that has only pickled weights.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    try:
+        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:
+        raise UsageError(
+            f"Can't load the model {name!r}: {headline(error)}\nIt must be a folder or a Hugging Face name, with "
+            "safetensors weights and no code of its own: attnbench never unpickles a model or runs its code."
+        ) from error
+
+
+def _read_text(text: str | None) -> str:
+    if text is None:
+        return (resources.files("attnbench.suites") / "data" / "capture_text.txt").read_text(encoding="utf-8")
+    try:
+        is_file = bool(text) and Path(text).expanduser().exists()
+    except (OSError, ValueError, RuntimeError):
+        is_file = False  # Too long or too odd for a file's name.
+    if is_file:
+        try:
+            text = Path(text).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise UsageError(f"Can't read --text {text} as UTF-8 text: {headline(error)}") from None
+    elif _LOOKS_LIKE_A_PATH.fullmatch(text):
+        raise UsageError(f"--text {text} looks like a file's name, but there is no such file.")
+    if not text.strip():
+        raise UsageError("--text is empty.")
+    return storable(text)
+
+
+def _tokenize(name: str, config: Any, text: str, tokens: int | None) -> Tensor:
+    tokenizer = _load("AutoTokenizer", name)
+    ids = tokenizer(text, verbose=False)["input_ids"]
+    if not ids:
+        raise UsageError(f"The tokenizer of {name} makes no tokens of the text. Are its files missing?")
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+    if tokens is None:
+        tokens = min(DEFAULT_TOKENS, len(ids), limit, tokenizer.model_max_length)
+    if tokens > limit:
+        raise UsageError(f"{name} takes at most {limit} tokens, not {tokens}.")
+    if tokens > len(ids):
+        raise UsageError(f"The text has only {len(ids)} tokens, not {tokens}. Give a longer one with --text FILE.")
+    return torch.tensor([ids[:tokens]])
+
+
+def _check_layers(wanted: Collection[int] | None, depth: int) -> None:
+    if wanted and max(wanted) >= depth:
+        raise UsageError(f"There is no layer {max(wanted)}: this model's attention layers are 0 to {depth - 1}.")
