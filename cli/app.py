@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import traceback
 from importlib import import_module
 
 import typer
@@ -49,4 +50,9 @@ def main() -> None:
         from attnbench.reports.text import printable
 
         print(f"attnbench: {printable(str(error))}", file=sys.stderr)
+        sys.exit(Exit.USAGE)
+    except Exception:
+        # Python's own status would be 1, which scripts read as a finding about the kernel.
+        traceback.print_exc()
+        print("attnbench: this is a fault in attnbench itself. Please report it.", file=sys.stderr)
         sys.exit(Exit.USAGE)

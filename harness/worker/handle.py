@@ -50,6 +50,10 @@ class Worker:
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
+    @property
+    def running(self) -> bool:
+        return self._process is not None
+
     def start(self) -> None:
         """Returns at once, so that several workers can import torch side by side."""
         if self._process is not None:

@@ -65,6 +65,8 @@ def main() -> None:
     connection, lifeline, device_name = sys.argv[1:]
     _die_with_parent(int(lifeline))
     faulthandler.enable()
+    # A scheduler signals every process of a job. Ending it is the parent's business, or the kernel would be blamed.
+    signal.signal(signal.SIGTERM, lambda number, frame: None)
     # Kernels that parse the command line on import must not see ours.
     del sys.argv[1:]
     # If the system runs out of memory, it should kill this process before any other.

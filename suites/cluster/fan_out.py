@@ -1,0 +1,134 @@
+"""Runs a command as shards, resubmits those that are lost, and gathers their logs into one."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from attnbench.errors import Exit, UsageError
+from attnbench.observer import Observer
+from attnbench.records import Group, Result
+from attnbench.store import LOG_NAME, Log, Run, open_log, read_run
+from attnbench.suites.cluster import slurm
+from attnbench.suites.cluster.places import Place
+from attnbench.suites.runs import Settings, exit_status
+
+# A shard is given up after this many losses in a row that added no record.
+_FRUITLESS_LOSSES = 3
+_SILENT_CONTROLLER_S = 600
+_POLL_S = (1.0, 15.0)
+
+
+@dataclass
+class _Shard:
+    words: list[str]
+    place: Place
+    folder: Path
+    job_id: str = ""
+    read_to: int = 0
+    fruitless_losses: int = 0
+
+    def submit(self) -> None:
+        self.job_id = slurm.submit(self.words, self.place, self.folder)
+
+    def report_progress(self, observer: Observer) -> None:
+        if not (self.folder / LOG_NAME).is_file():
+            return
+        with (self.folder / LOG_NAME).open("rb") as log:
+            log.seek(self.read_to)
+            for line in (line for line in log if line.endswith(b"\n")):
+                self.read_to += len(line)
+                if b'"kind":"group"' in line:
+                    self.fruitless_losses = 0
+                    observer.advance()
+
+
+def fan_out(
+    words: Sequence[str], places: Sequence[Place], jobs: int, folder: Path, settings: Settings
+) -> tuple[Run, Exit]:
+    """Every place gets the whole run, in `jobs` shards."""
+    slurm.require_slurm()
+    observer = settings.observer
+    running = [
+        _Shard([*words, "--shard", f"{i}/{jobs}"], place, folder / "shards" / f"{place.name}-{i}-of-{jobs}")
+        for place in places
+        for i in range(1, jobs + 1)
+    ]
+    statuses: list[Exit] = []
+    with open_log(folder) as log:
+        observer.begin(f"{len(running)} Slurm jobs", None)
+        try:
+            for shard in running:
+                shard.submit()
+            began = answered = time.monotonic()
+            while running:
+                # Long runs ask less often, to spare the controller.
+                time.sleep(min(max(_POLL_S[0], (time.monotonic() - began) / 60), _POLL_S[1]))
+                if (queued := slurm.queued()) is None:
+                    if time.monotonic() - answered > _SILENT_CONTROLLER_S:
+                        raise UsageError("Slurm has stopped answering. The same command resumes the run.")
+                    continue
+                answered = time.monotonic()
+                for shard in list(running):
+                    shard.report_progress(observer)
+                    if shard.job_id not in queued and (status := _settle(shard, log, observer)) is not None:
+                        running.remove(shard)
+                        statuses.append(status)
+                observer.working_on(f"{len(running)} jobs wait or run")
+        finally:
+            slurm.cancel([shard.job_id for shard in running if shard.job_id])
+            for shard in running:
+                _gather(shard, log, observer)
+    if not log.run.starts:
+        raise UsageError(f"No job ran a case. Slurm's logs are under {folder / 'shards'}.")
+    if Exit.FINDING in statuses:
+        return log.run, Exit.FINDING
+    any_passed = exit_status(result for group in log.run.groups for result in group.results) != Exit.USAGE
+    return log.run, max(statuses) if any_passed else Exit.USAGE
+
+
+def _settle(shard: _Shard, log: Log, observer: Observer) -> Exit | None:
+    """Deal with a job that has left the queue. None means that it was submitted again."""
+    ended = slurm.outcome(shard.folder)
+    if ended is None:
+        shard.fruitless_losses += 1
+        if shard.fruitless_losses < _FRUITLESS_LOSSES:
+            observer.note(f"Job {shard.job_id} ({shard.folder.name}) was lost; another takes over.")
+            shard.submit()
+            return None
+        ended = Exit.USAGE, f"it was lost {_FRUITLESS_LOSSES} times in a row. See {shard.folder / 'slurm'}."
+    status, message = ended
+    groups = _gather(shard, log, observer)
+    if status != Exit.USAGE:
+        return status
+    # A shard may hold only cases that the kernels decline.
+    if groups and exit_status(result for group in groups for result in group.results) == Exit.USAGE:
+        return Exit.CLEAN
+    observer.note(f"Job {shard.job_id} ({shard.folder.name}) failed: {message}")
+    return status
+
+
+def _gather(shard: _Shard, log: Log, observer: Observer) -> list[Group]:
+    """Append the shard's records that the log lacks. Returns all its groups."""
+    try:
+        part = read_run(shard.folder)
+    except UsageError:
+        return []
+    for warning in part.warnings:
+        observer.note(warning)
+    for start in part.starts.values():
+        if start.id not in log.run.starts:
+            log.append(start)
+    gathered = Counter(group.start for group in log.run.groups)
+    prefix = shard.folder.relative_to(log.run.folder)
+    for group in part.groups:
+        gathered[group.start] -= 1
+        if gathered[group.start] < 0:
+            log.append(group.but(results=[_moved(result, prefix) for result in group.results]))
+    return part.groups
+
+
+def _moved(result: Result, prefix: Path) -> Result:
+    paths = {"saved_case": result.saved_case, "script": result.script}
+    return result.but(**{field: str(prefix / path) for field, path in paths.items() if path})

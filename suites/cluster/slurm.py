@@ -1,0 +1,76 @@
+"""Submitting, watching and cancelling Slurm jobs."""
+
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from attnbench.errors import Exit, UsageError
+from attnbench.store import write_atomically
+from attnbench.suites.cluster.places import Place
+
+_OUTCOME = "outcome.json"
+_CLIENT_TIMEOUT_S = 60
+_JOB_NAME = "attnbench"
+
+
+def require_slurm() -> None:
+    try:
+        import submitit  # noqa: F401
+    except ImportError:
+        raise UsageError("--executor slurm needs submitit: pip install submitit") from None
+    if missing := [client for client in ("sbatch", "srun", "squeue", "scancel") if not shutil.which(client)]:
+        raise UsageError(f"--executor slurm needs Slurm's clients, and {', '.join(missing)} can't be found.")
+
+
+def submit(words: Sequence[str], place: Place, folder: Path) -> str:
+    """Have a job run `attnbench WORDS --out FOLDER`. Returns the job's id."""
+    import submitit
+
+    if "%" in str(folder.resolve()):
+        raise UsageError(f"Slurm reads the % in {folder.resolve()} as a pattern. Choose another --out.")
+    (folder / _OUTCOME).unlink(missing_ok=True)
+    executor = submitit.SlurmExecutor(folder / "slurm")
+    # submitit wants underscores here, and True for an option without a value.
+    options = {key.replace("-", "_"): value or True for key, value in place.sbatch.items()}
+    executor.update_parameters(job_name=_JOB_NAME, additional_parameters=options, use_srun=False)
+    try:
+        return str(executor.submit(_run_job, list(words), folder.resolve()).job_id)
+    except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
+        raise UsageError(f"Slurm refused the job for {place.name}: {error}") from None
+
+
+def _run_job(words: list[str], folder: Path) -> None:
+    """Runs on the node. The outcome is written only if the command ended by itself."""
+    command = [sys.executable, "-P", "-m", "attnbench.cli", *words, "--out", str(folder)]
+    ended = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace", check=False)
+    sys.stderr.write(ended.stderr)
+    if ended.returncode in (Exit.CLEAN, Exit.FINDING, Exit.USAGE):
+        message = ended.stderr.rpartition("attnbench: ")[2].strip()[-2000:]
+        write_atomically(folder / _OUTCOME, json.dumps([ended.returncode, message]))
+
+
+def outcome(folder: Path) -> tuple[Exit, str] | None:
+    """The job's exit status and last message; None if it was cut short."""
+    try:
+        status, message = json.loads((folder / _OUTCOME).read_text())
+    except (OSError, ValueError):
+        return None
+    return Exit(status), message
+
+
+def queued() -> set[str] | None:
+    """The ids of our jobs that wait or run; None if Slurm doesn't answer. Not from sacct, which may be absent."""
+    command = ["squeue", "--me", "--all", "--noheader", "--format=%A"]
+    try:
+        listing = subprocess.run(command, capture_output=True, text=True, timeout=_CLIENT_TIMEOUT_S, check=True)
+    except subprocess.SubprocessError:
+        return None
+    return set(listing.stdout.split())
+
+
+def cancel(job_ids: Collection[str]) -> None:
+    if job_ids:
+        subprocess.run(["scancel", *job_ids], capture_output=True, timeout=_CLIENT_TIMEOUT_S, check=False)
