@@ -1,0 +1,143 @@
+"""How much error honest rounding can cause in each element of the output and the LSE. See docs/verdict.md."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attnbench.oracle.blocks import Block
+from attnbench.oracle.exact import Forward, slopes_of
+from attnbench.oracle.rounding import FP32_EPSILON, Rounding
+from attnbench.oracle.ties import copies, tied_weights
+
+# Above this error in a score, the exponential is no longer linear in it.
+_LINEAR_UP_TO = 0.05
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Exact values and their budget, in two parts."""
+
+    exact: Tensor
+    # From roundings that are as likely to go up as down.
+    noise: Tensor
+    # From those that may all go one way.
+    lean: Tensor
+
+    @property
+    def budget(self) -> Tensor:
+        return self.noise + self.lean
+
+
+@dataclass(frozen=True)
+class ForwardBudget:
+    out: Estimate
+    lse: Estimate
+    # What the error of its score does to each weight.
+    shift: Tensor
+    # The square root of the number of weights that round as this one does.
+    tied: Tensor
+    # The error of each weight, widened by `tied` so that all can be treated as independent.
+    spread: Tensor
+    product_error: Tensor
+
+
+def narrowed(operand: Tensor, rounding: Rounding) -> Tensor:
+    """The magnitudes that the rounding errors of a (heads, seq, dim) operand are relative to."""
+    size = operand.abs()
+    return size.maximum(size.amax((1, 2), keepdim=True) * rounding.operand_floor) if rounding.operand_floor else size
+
+
+def dot_error(left: Tensor, right_abs: Tensor, exact: Tensor, rounding: Rounding) -> Tensor:
+    """The error of `exact`, which is left @ right^T."""
+    error = (left.abs() * rounding.of_dot(left.shape[-1])) @ right_abs.mT
+    # Eager attention may scale an operand in its own dtype.
+    if unit := rounding.operand + rounding.score:
+        terms = narrowed(left, rounding).square() @ narrowed(right_abs, rounding).square().mT
+        error.add_(terms.sqrt_(), alpha=unit).add_(exact.abs(), alpha=unit)
+    return error
+
+
+def underflow(matrix: Tensor, step: Tensor | float, operand: Tensor) -> Tensor:
+    """What rounding `matrix` to multiples of `step` can do to matrix @ operand, beyond independent noise."""
+    size = matrix.abs()
+    flushed = size.masked_fill_(size > 2 * step, 0) @ operand.abs()
+    return flushed.add_((matrix.clamp(-step, step) @ operand).abs_(), alpha=0.5)  # type: ignore[arg-type]
+
+
+def forward_budget(block: Block, exact: Forward, rounding: Rounding) -> ForwardBudget:
+    heads, weights, keys = block.heads, exact.weights, block.keys
+    scaled_q = block.q * heads.problem.softmax_scale
+    product_error = dot_error(scaled_q, heads.k_abs[:, keys], exact.products, rounding)
+    shift = _weight_shift(exact, _score_error(block, exact, product_error, rounding))
+    sum_shift = shift.sum(-1, keepdim=True)
+    lse_size = exact.lse.abs().nan_to_num_(posinf=0.0)
+    if exact.sink_weight is not None:
+        sum_shift += exact.sink_weight * (2 * FP32_EPSILON + rounding.score) * (lse_size + 1)
+
+    tied = tied_weights(exact.depth, rounding.weight).sqrt_()
+    spread = torch.add(shift, weights, alpha=rounding.weight)
+    if rounding.underflows:
+        step = rounding.weight_tiny * _largest_weight(exact, rounding)
+        # An fp16 kernel that divides by the sum first rounds to a coarser grid.
+        spread += weights.clamp(
+            max=step / 2 if rounding.weight_tiny > rounding.result_tiny else rounding.weight_tiny / 2
+        )  # type: ignore[arg-type]
+    spread.mul_(tied)
+    if exact.addend is not None:
+        # Copies of a key share the error of their product, though a bias sets their scores apart.
+        spread = spread.maximum(shift * copies(block.k).sqrt_()[:, None])
+    variance = spread.square()
+
+    size, used, of_sum = exact.out.abs(), exact.dropped(weights), rounding.of_sum(block.width)
+    noise = (exact.dropped(exact.dropped(variance)) @ heads.v_squared[:, keys]).sqrt_()
+    noise.add_(size, alpha=2 * rounding.result)
+    lean = (used @ heads.v_abs[:, keys]).mul_(of_sum).addcmul_(size, sum_shift).add_(rounding.result_tiny)
+    if rounding.weight > rounding.result:
+        lean.add_(size, alpha=rounding.weight / 4 + rounding.operand)
+    if rounding.operand:
+        v_error = narrowed(block.v, rounding).square() * copies(block.v)[..., None]
+        noise.add_((used.square() @ v_error).sqrt_(), alpha=rounding.operand)
+
+    # The sum may be one of rounded weights, from an exponential that is good to a sixteenth of their rounding.
+    lse_noise = variance.sum(-1, keepdim=True).sqrt_().add_(lse_size, alpha=2 * FP32_EPSILON + rounding.score)
+    lse_lean = sum_shift + (of_sum + rounding.weight / 16 + rounding.operand + rounding.score)
+    if rounding.underflows:
+        lost = weights.clamp(max=step).masked_fill_(weights > step / (2 * rounding.weight), 0).sum(-1, keepdim=True)
+        lse_lean += lost
+        lean.add_(underflow(used, step, block.v)).addcmul_(size, lost)
+    out, lse = Estimate(exact.out, noise, lean), Estimate(exact.lse, lse_noise, lse_lean)
+    return ForwardBudget(out, lse, shift, tied, spread, product_error)
+
+
+def _score_error(block: Block, exact: Forward, product_error: Tensor, rounding: Rounding) -> Tensor:
+    problem, error = block.heads.problem, product_error
+    if cap := problem.softcap:
+        steepest = ((exact.products.abs() - error).clamp_(min=0) / cap).cosh_().pow_(-2)
+        error = (error * steepest).add_(exact.capped.abs(), alpha=rounding.tanh + 2 * rounding.score)
+        error += 2 * FP32_EPSILON * cap
+    if exact.addend is not None:
+        size = exact.addend.abs().nan_to_num_(posinf=0.0) + exact.capped.abs()
+        error = torch.add(error, size, alpha=FP32_EPSILON + rounding.score)
+    if (slopes := slopes_of(block)) is not None:
+        # Kernels may add slope * key and leave out the row's constant.
+        error += FP32_EPSILON * slopes.abs() * max(problem.seq_q, problem.seq_k)
+    return error
+
+
+def _weight_shift(exact: Forward, score_error: Tensor) -> Tensor:
+    shift = torch.add(score_error, exact.depth, alpha=FP32_EPSILON).mul_(exact.weights)
+    if score_error.max() <= _LINEAR_UP_TO:
+        return shift
+    # A key gains on the others by its own error and theirs, and no weight moves by more than 1.
+    gain = score_error + shift.sum(-1, keepdim=True)
+    beyond_linear = (gain - exact.depth).exp_() - exact.weights * (1 + gain)
+    return shift.add_(beyond_linear.clamp_(min=0)).clamp_(max=1)
+
+
+def _largest_weight(exact: Forward, rounding: Rounding) -> Tensor:
+    """The weight that is 1 when the kernel rounds it."""
+    if rounding.normalised:
+        return torch.ones_like(exact.lse)
+    largest = exact.weights.amax(-1, keepdim=True)
+    return largest if exact.sink_weight is None else largest.maximum(exact.sink_weight)

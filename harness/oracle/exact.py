@@ -1,0 +1,138 @@
+"""Attention and its gradients in FP64, straight from the definition."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attnbench.oracle.blocks import Block
+
+# The depth of a hidden key: finite, so that a weight of 0 times an error is 0.
+_BOTTOMLESS = 1e300
+
+
+class Rules:
+    """How a block's scores come about. A rival explanation of a wrong result overrides a step."""
+
+    def products(self, block: Block) -> Tensor:
+        return (block.q * block.heads.problem.softmax_scale) @ block.k.mT
+
+    def capped(self, block: Block, products: Tensor) -> Tensor:
+        cap = block.heads.problem.softcap
+        return (products / cap).tanh_().mul_(cap) if cap else products
+
+    def cap_slope(self, block: Block, capped: Tensor) -> Tensor | None:
+        cap = block.heads.problem.softcap
+        return 1 - (capped / cap).square() if cap else None
+
+    def distance(self, block: Block) -> Tensor:
+        heads = block.heads
+        return (heads.problem.diagonal(block.rows, heads.q_len, heads.k_len)[..., None] - block.columns).abs()
+
+    def addend(self, block: Block) -> Tensor | None:
+        """The bias and ALiBi together."""
+        bias, slopes = block.heads.values.bias, slopes_of(block)
+        total = None if bias is None else block.scores_of(bias).double()
+        if slopes is not None:
+            alibi = -slopes * self.distance(block)
+            total = alibi if total is None else total + alibi
+        return total
+
+    def span(self, block: Block) -> tuple[Tensor, Tensor]:
+        heads = block.heads
+        return heads.problem.key_span(block.rows, heads.q_len, heads.k_len)
+
+    def hidden(self, block: Block) -> Tensor | None:
+        mask = block.heads.values.mask
+        hidden = None if mask is None else ~block.scores_of(mask)
+        if block.dense:
+            return hidden
+        first, stop = self.span(block)
+        outside = (block.columns < first[..., None]) | (block.columns >= (stop * block.real)[..., None])
+        return outside if hidden is None else outside | hidden
+
+    def scores(self, block: Block, capped: Tensor, addend: Tensor | None) -> Tensor:
+        scores = capped if addend is None else capped + addend
+        hidden = self.hidden(block)
+        return scores if hidden is None else scores.masked_fill(hidden, -math.inf)
+
+    def sink(self, block: Block) -> Tensor | None:
+        """A logit that joins each row's softmax and has no value."""
+        sinks = block.heads.values.sinks
+        return None if sinks is None else sinks.double()[block.heads.head, None, None]
+
+    def kept(self, block: Block) -> Tensor | None:
+        """What dropout multiplies the weights by."""
+        return None
+
+    def centre(self, block: Block, dout: Tensor, out: Tensor) -> Tensor:
+        """What the softmax's backward pass subtracts from each row of dO @ V^T."""
+        return (dout * out).sum(-1, keepdim=True)
+
+
+def slopes_of(block: Block) -> Tensor | None:
+    heads, slopes = block.heads, block.heads.values.alibi_slopes
+    if slopes is None:
+        return None
+    return slopes.double().expand(heads.problem.batch, heads.problem.heads)[heads.sequence, heads.head, None, None]
+
+
+@dataclass(frozen=True)
+class Forward:
+    products: Tensor
+    capped: Tensor
+    addend: Tensor | None
+    # Minus the logarithm of `weights`.
+    depth: Tensor
+    weights: Tensor
+    kept: Tensor | None
+    sink_weight: Tensor | None
+    out: Tensor
+    # (heads, rows, 1), like every figure that is one for each row.
+    lse: Tensor
+
+    def dropped(self, matrix: Tensor) -> Tensor:
+        return matrix if self.kept is None else matrix * self.kept
+
+
+def forward(block: Block, rules: Rules) -> Forward:
+    products = rules.products(block)
+    capped, addend, sink = rules.capped(block, products), rules.addend(block), rules.sink(block)
+    scores = rules.scores(block, capped, addend)
+    # Relative to the largest score, which may be so large that adding the sum's logarithm to it changes nothing.
+    top = scores.amax(-1, keepdim=True)
+    top = (top if sink is None else top.maximum(sink)).clamp_(min=-_BOTTOMLESS)
+    below = scores - top
+    weights = below.exp()
+    sink_weight = None if sink is None else (sink - top).exp()
+    total = weights.sum(-1, keepdim=True) + (0 if sink_weight is None else sink_weight)
+    lse = top + total.log()
+    # Only a row with no visible key has a total below 1.
+    total.clamp_(min=1)
+    weights.div_(total)
+    depth = torch.sub(total.log(), below, out=below).clamp_(max=_BOTTOMLESS)
+    kept = rules.kept(block)
+    out = (weights if kept is None else weights * kept) @ block.v
+    sink_weight = None if sink_weight is None else sink_weight / total
+    return Forward(products, capped, addend, depth, weights, kept, sink_weight, out, lse)
+
+
+@dataclass(frozen=True)
+class Backward:
+    dout: Tensor
+    dweights: Tensor
+    centre: Tensor
+    # The gradient of the scores, which is also that of the bias.
+    dscores: Tensor
+    cap_slope: Tensor | None
+    # The gradient of the scaled products, before softcap.
+    dproducts: Tensor
+
+
+def backward(block: Block, rules: Rules, exact: Forward, dout: Tensor) -> Backward:
+    dweights = exact.dropped(dout @ block.v.mT)
+    centre = rules.centre(block, dout, exact.out)
+    dscores = (dweights - centre).mul_(exact.weights)
+    slope = rules.cap_slope(block, exact.capped)
+    return Backward(dout, dweights, centre, dscores, slope, dscores if slope is None else dscores * slope)

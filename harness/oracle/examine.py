@@ -1,0 +1,160 @@
+"""Walk over the selected rows, and tally each of a kernel's results against the oracle's."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnbench.oracle import exact
+from attnbench.oracle.blocks import Block, Heads, Indices, lengths_of, pick
+from attnbench.oracle.budget import Estimate, forward_budget
+from attnbench.oracle.gradient_budget import GradientBudget, Sum
+from attnbench.oracle.plan import Selection, pieces
+from attnbench.oracle.rounding import Rounding
+from attnbench.oracle.tally import Tally
+from attnbench.oracle.ties import alignment, effective_rank
+from attnbench.problem import Problem
+from attnbench.tensors import Outputs, Values
+
+GRADIENTS = ("dq", "dk", "dv", "dbias", "dsinks")
+
+
+def results_of(outputs: Outputs) -> dict[str, Tensor]:
+    named = ((field.name, getattr(outputs, field.name)) for field in fields(outputs))
+    return {name: tensor for name, tensor in named if tensor is not None}
+
+
+def examine(
+    problem: Problem,
+    values: Values,
+    results: dict[str, Tensor],
+    rounding: Rounding,
+    selections: Sequence[Selection],
+    rules: exact.Rules | None = None,
+) -> dict[str, Tally]:
+    """A tally for each of `results` that the selections reach. Only the first selection may be of whole heads."""
+    examination = _Examination(problem, values, results, rounding, rules or exact.Rules())
+    for selection in selections:
+        examination.visit(selection)
+    return examination.tallies
+
+
+class _Examination:
+    def __init__(
+        self, problem: Problem, values: Values, results: dict[str, Tensor], rounding: Rounding, rules: exact.Rules
+    ) -> None:
+        self.problem, self.values, self.results, self.rounding, self.rules = problem, values, results, rounding, rules
+        self.device = values.q.device
+        self.tallies: dict[str, Tally] = {}
+
+    def tally(self, name: str) -> Tally:
+        if name not in self.tallies:
+            result = self.results[name]
+            self.tallies[name] = Tally(name, result.dtype, 1 if name in ("lse", "dsinks") else result.shape[-1])
+        return self.tallies[name]
+
+    def visit(self, selection: Selection) -> None:
+        problem, whole = self.problem, selection.rows is None
+        by_key = [name for name in ("dk", "dv") if whole and name in self.results]
+        shared = {
+            name: Sum.zeros(tuple(self.results[name].shape), self.device)
+            for name in ("dbias", "dsinks")
+            if whole and name in self.results
+        }
+        # For each of dK and dV, the heads so far of a group that is not yet complete.
+        pending: dict[str, list[Tensor]] = {}
+        for numbers, row_blocks in pieces(problem, selection, self.device.type):
+            heads = Heads(problem, self.values, numbers)
+            sums = {
+                name: Sum.zeros(tuple((heads.k if name == "dk" else heads.v).shape), self.device) for name in by_key
+            }
+            ranks, aligned = {"out": effective_rank(heads.v)}, None
+            if "dq" in self.results:
+                ranks["dq"] = effective_rank(heads.k)
+            if sums or shared:
+                assert self.values.dout is not None
+                dout = heads.whole(self.values.dout, heads.head, heads.q_len)
+                aligned = alignment(dout)
+                ranks["dv"] = effective_rank(dout)
+                ranks["dk"] = effective_rank(heads.whole(self.values.q, heads.head, heads.q_len))
+            for rows in row_blocks:
+                self._visit_block(Block.of(heads, rows), ranks, aligned, sums | shared)
+            for name, total in sums.items():
+                estimate = total.estimate(self.rounding, problem.softmax_scale if name == "dk" else 1.0)
+                self._add_groups(name, numbers, estimate, ranks[name], pending)
+        for name, total in shared.items():
+            self._add_shared(name, selection.heads, total)
+
+    def _visit_block(
+        self, block: Block, ranks: dict[str, Tensor], aligned: Tensor | None, sums: dict[str, Sum]
+    ) -> None:
+        heads, results = block.heads, self.results
+        place = (heads.numbers, block.rows, block.real)
+        forward = exact.forward(block, self.rules)
+        budget = forward_budget(block, forward, self.rounding)
+        out = block.rows_of(results["out"])
+        self.tally("out").add(*place, out, budget.out, ranks["out"])
+        if "lse" in results:
+            self.tally("lse").add(*place, block.rows_of(results["lse"].mT[..., None]), budget.lse)
+        if not sums and "dq" not in results:
+            return
+        assert self.values.dout is not None
+        backward = exact.backward(block, self.rules, forward, block.rows_of(self.values.dout))
+        parts = GradientBudget(block, forward, budget, backward, out, self.rounding)
+        if "dq" in results:
+            estimate = parts.dq().estimate(self.rounding, self.problem.softmax_scale)
+            self.tally("dq").add(*place, block.rows_of(results["dq"]), estimate, ranks["dq"])
+        for name, total in sums.items():
+            assert aligned is not None
+            part: Sum = getattr(parts, name)(aligned.gather(1, block.rows)[..., None])
+            for into, addend in zip(total.parts, part.parts, strict=True):
+                if name == "dsinks":
+                    into.index_add_(0, heads.head, addend)
+                elif name == "dbias":
+                    index = (heads.sequence[:, None], heads.head[:, None], block.rows)
+                    index = tuple(axis % size for axis, size in zip(index, into.shape, strict=False))  # type: ignore[assignment]
+                    into[..., block.keys].index_put_(index, addend, accumulate=True)
+                else:
+                    into[:, block.keys] += addend
+
+    def _add_groups(
+        self, name: str, numbers: Indices, estimate: Estimate, rank: Tensor, pending: dict[str, list[Tensor]]
+    ) -> None:
+        """Sum dK or dV over query heads, budgets included: a kernel may round each head's part."""
+        problem = self.problem
+        groups, slots = np.unique(numbers // problem.group, return_inverse=True)
+        parts = [estimate.exact, estimate.noise, estimate.lean, rank / problem.group]
+        if problem.group > 1:
+            index = torch.from_numpy(slots).to(self.device)
+            parts = [part.new_zeros((len(groups), *part.shape[1:])).index_add_(0, index, part) for part in parts]
+            for part, earlier in zip(parts, pending.pop(name, ()), strict=False):
+                part[0] += earlier
+            if (numbers[-1] + 1) % problem.group:
+                pending[name] = [part[-1] for part in parts]
+                groups, parts = groups[:-1], [part[:-1] for part in parts]
+        if not len(groups):
+            return
+        sequences, kv_heads = np.divmod(groups, problem.kv_heads)
+        sequence, kv_head, k_len = (
+            torch.from_numpy(array).to(self.device)
+            for array in (sequences, kv_heads, lengths_of(problem, sequences)[1])
+        )
+        keys = torch.arange(problem.seq_k, device=self.device).expand(len(groups), -1)
+        got = pick(self.results[name], sequence, slice(None), kv_head)
+        self.tally(name).add(groups, keys, keys < k_len, got, Estimate(*parts[:3]), parts[3])
+
+    def _add_shared(self, name: str, whole_heads: Indices, total: Sum) -> None:
+        """Tally the entries of dbias or dsinks to which only visited heads contribute."""
+        problem, estimate = self.problem, total.estimate(self.rounding)
+        got = self.results[name].double()
+        shape = got.shape if name == "dbias" else (1, problem.heads, 1, 1)
+        visited = np.isin(np.arange(problem.batch * problem.heads), whole_heads).reshape(problem.batch, problem.heads)
+        complete = visited.all(tuple(axis for axis in (0, 1) if shape[axis] == 1)).reshape(-1, 1)
+        if not complete.any():
+            return
+        got, *parts = (part.reshape(-1, *shape[2:]) for part in (got, estimate.exact, estimate.noise, estimate.lean))
+        rows = torch.arange(shape[2], device=self.device).expand(len(got), -1)
+        real = torch.from_numpy(complete).to(self.device).expand_as(rows)
+        self.tally(name).add(np.arange(len(got)), rows, real, got, Estimate(*parts))

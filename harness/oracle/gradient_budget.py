@@ -1,0 +1,160 @@
+"""The exact gradients and their budgets. See docs/verdict.md."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from attnbench.oracle.blocks import Block
+from attnbench.oracle.budget import Estimate, ForwardBudget, dot_error, narrowed, underflow
+from attnbench.oracle.exact import Backward, Forward
+from attnbench.oracle.rounding import FP32_EPSILON, Rounding
+
+_FP32_SMALLEST_NORMAL = 2.0**-126
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A sum over query rows, to which each block adds a part."""
+
+    exact: Tensor
+    variance: Tensor
+    lean: Tensor
+
+    @classmethod
+    def zeros(cls, shape: tuple[int, ...], device: torch.device) -> Self:
+        return cls(*torch.zeros((3, *shape), dtype=torch.float64, device=device))
+
+    @property
+    def parts(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.exact, self.variance, self.lean
+
+    def estimate(self, rounding: Rounding, scale: float = 1.0) -> Estimate:
+        """The sum times `scale`, rounded to the result's dtype."""
+        exact = self.exact * scale
+        size = exact.abs()
+        noise = self.variance.sqrt().mul_(abs(scale)).add_(size, alpha=2 * rounding.result)
+        lean = (self.lean * abs(scale)).add_(rounding.result_tiny * max(1.0, abs(scale)))
+        if rounding.weight > rounding.result:
+            lean.add_(size, alpha=rounding.weight / 4 + rounding.operand)
+        return Estimate(exact, noise, lean)
+
+
+class GradientBudget:
+    """One block's part in each gradient. Those of Q and K leave out the softmax scale."""
+
+    def __init__(
+        self, block: Block, exact: Forward, budget: ForwardBudget, grad: Backward, out: Tensor, rounding: Rounding
+    ) -> None:
+        self.block, self.exact, self.budget, self.grad, self.rounding = block, exact, budget, grad, rounding
+        weights, unit = exact.weights, rounding.weight
+        dweights_error = exact.dropped(dot_error(grad.dout, block.heads.v_abs[:, block.keys], grad.dweights, rounding))
+        dweights_error.mul_(weights)
+        # What the errors of a row's score gradients sum to, where the exact ones sum to 0.
+        self.residue = torch.linalg.vector_norm(budget.spread * grad.dweights, dim=-1, keepdim=True)
+        self.centre_error = self._centre_error(out) + dweights_error.sum(-1, keepdim=True)
+        # The backward pass recomputes the weights from the LSE, so its error scales a whole row.
+        self.row_error = budget.lse.budget.clamp(max=1)
+
+        self.lever = (grad.dweights - grad.centre).abs_().add_(self.centre_error)
+        self.weight_error = weights.clamp(max=max(_FP32_SMALLEST_NORMAL, self._tiny / 2)).add_(budget.shift)
+        self.weight_error.add_(weights, alpha=unit)
+        # Autograd rounds dO @ V^T before the centre is taken from it.
+        error = dweights_error.addcmul_(self.weight_error, self.lever).addcmul_(weights, unit * grad.centre.abs())
+        self.step: Tensor | None = None
+        if rounding.underflows:
+            # Score gradients may be scaled before they are rounded.
+            coarsest = self._tiny / min(abs(block.heads.problem.softmax_scale) or 1.0, 1.0)
+            error += (weights * self.lever).clamp_(max=coarsest / 2)
+            self.step = self.lever * self._tiny + coarsest
+        self.score_error = error
+        self.leak = self._leak()
+        self.product_error = self._through_cap(error)
+        if grad.cap_slope is not None:
+            cap = block.heads.problem.softcap
+            tanh_error = (budget.product_error / cap).clamp_(max=1) + (rounding.tanh + 2 * rounding.score)
+            slope_error = tanh_error.mul_(exact.capped.abs() / cap + tanh_error).mul_(2).add_(2 * FP32_EPSILON)
+            self.product_error.addcmul_(slope_error, (weights + budget.shift) * self.lever)
+
+    @property
+    def _tiny(self) -> float:
+        return self.rounding.weight_tiny if self.rounding.underflows else 0.0
+
+    def _centre_error(self, out: Tensor) -> Tensor:
+        """The error of rowsum(dO * O), whether the kernel takes O from its own output or sums P * dP."""
+        dout, exact, rounding = self.grad.dout, self.budget.out, self.rounding
+        # The output has been judged, so its error is known. What lies beyond its budget excuses nothing.
+        allowed = 4 * exact.budget
+        seen = (dout * (out - exact.exact).nan_to_num_(0.0).clamp_(-allowed, allowed)).sum(-1, keepdim=True).abs_()
+        rounded = torch.linalg.vector_norm(dout * exact.exact, dim=-1, keepdim=True) + self.grad.centre.abs()
+        lean = torch.linalg.vector_norm(dout * exact.lean, dim=-1, keepdim=True)
+        return seen + self.residue + lean + (rounding.result + rounding.score) * rounded
+
+    def _leak(self) -> Tensor:
+        """Autograd through the row maximum hands the residue to the top key, or shares it among tied ones."""
+        depth = self.exact.depth
+        least, first = depth.min(-1, keepdim=True)
+        slack = 2 * self.budget.product_error.gather(-1, first) + FP32_EPSILON * (1 + least.clamp(max=100))
+        top = (depth <= least + slack).double()
+        return top.mul_(self.residue / top.sum(-1, keepdim=True)).scatter_(-1, first, self.residue)
+
+    def _through_cap(self, matrix: Tensor) -> Tensor:
+        return matrix if self.grad.cap_slope is None else matrix * self.grad.cap_slope
+
+    def _row_errors(self) -> Tensor:
+        """Errors that a row's score gradients share, but that are independent between rows."""
+        shared = (self.lever * self.row_error).add_(self.centre_error).mul_(self.exact.weights)
+        return shared.hypot_(self.leak)
+
+    def _product(self, matrix: Tensor, variance: Tensor, step: Tensor | float, operand: Tensor, terms: int) -> Sum:
+        """matrix @ operand, where each element of `matrix` has `variance` and the whole sum has `terms` terms."""
+        rounding = self.rounding
+        lean = (matrix.abs() @ operand.abs()).mul_(rounding.of_sum(terms))
+        if rounding.underflows:
+            lean += underflow(matrix, step, operand)
+        variance = variance @ operand.square()
+        if rounding.operand:
+            variance.add_(matrix.square() @ narrowed(operand, rounding).square(), alpha=rounding.operand**2)
+        return Sum(matrix @ operand, variance, lean)
+
+    def dq(self) -> Sum:
+        block, weights = self.block, self.exact.weights
+        variance = (self.product_error * self.budget.tied).square_().add_(self._through_cap(self.leak).square())
+        step = 0.0 if self.step is None else self.step
+        part = self._product(self.grad.dproducts, variance, step, block.k, block.width)
+        shared = (self._through_cap(weights) @ block.k).abs_().mul_(self.centre_error)
+        shared.addcmul_(part.exact.abs(), self.row_error)
+        return Sum(part.exact, part.variance.sqrt_().add_(shared).square_(), part.lean)
+
+    def dk(self, aligned: Tensor) -> Sum:
+        """`aligned` is, for each row, how many rows' errors add up with its own."""
+        variance = self._through_cap(self._row_errors()).add_(self.product_error).square_().mul_(aligned)
+        step = 0.0 if self.step is None else self.step.mT
+        return self._product(self.grad.dproducts.mT, variance.mT, step, self.block.q, self.block.heads.problem.seq_q)
+
+    def dv(self, aligned: Tensor) -> Sum:
+        exact, rows = self.exact, self.block.heads.problem.seq_q
+        variance = exact.dropped(self.weight_error.addcmul(exact.weights, self.row_error)).square_().mul_(aligned)
+        return self._product(exact.dropped(exact.weights).mT, variance.mT, self._tiny, self.grad.dout, rows)
+
+    def dbias(self, aligned: Tensor) -> Sum:
+        dscores, problem = self.grad.dscores, self.block.heads.problem
+        variance = self._row_errors().add_(self.score_error).square_().mul_(aligned)
+        lean = dscores.abs().mul_(self.rounding.of_sum(problem.batch * problem.heads * problem.seq_q))
+        if self.step is not None:
+            lean += dscores.abs().minimum(self.step)
+        return Sum(dscores, variance, lean)
+
+    def dsinks(self, aligned: Tensor) -> Sum:
+        weight, centre, problem = self.exact.sink_weight, self.grad.centre, self.block.heads.problem
+        assert weight is not None
+        terms = -weight * centre
+        # As with a key's weight, a large error in the LSE is not linear, and a weight may underflow.
+        weight_error = (weight * self.budget.lse.budget.clamp(max=700).expm1()).clamp_(max=1)
+        weight_error += weight * self.rounding.weight + weight.clamp(max=self.rounding.weight_tiny)
+        error = weight_error * (centre.abs() + self.centre_error) + weight * self.centre_error
+        # The sink may be the row's maximum.
+        error += self.residue * (weight >= self.exact.weights.amax(-1, keepdim=True) / 2)
+        lean = terms.abs() * self.rounding.of_sum(problem.batch * problem.seq_q)
+        return Sum(*(part.sum((1, 2)) for part in (terms, error.square() * aligned, lean)))

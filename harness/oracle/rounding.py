@@ -1,0 +1,87 @@
+"""The roundings that an honest kernel of each precision class may make."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+
+from attnbench.declaration import DType, Precision
+
+FP32_EPSILON = 2.0**-23
+# Stands in for the smallest subnormal of fp32 and bf16, which kernels may flush along with its neighbours.
+NEGLIGIBLE = 2.0**-100
+
+_UNIT: dict[DType, float] = {"fp32": 2.0**-24, "fp16": 2.0**-11, "bf16": 2.0**-8, "fp8": 2.0**-4}
+_TINY: dict[DType, float] = {"fp32": NEGLIGIBLE, "fp16": 2.0**-24, "bf16": NEGLIGIBLE, "fp8": 2.0**-9}
+# Tensor cores truncate to TF32, so the error reaches a whole last place.
+_TF32_UNIT = 2.0**-10
+# Hopper's FP8 products keep 13 bits after the point.
+_FP8_PRODUCT_EPSILON = 2.0**-13
+# The relative error of the tanh.approx instruction, which 16-bit kernels use for softcap.
+_FAST_TANH = 2.0**-11
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Relative errors, and each `tiny` an absolute one. Zero means that the class has no such rounding."""
+
+    result: float
+    result_tiny: float
+    # Weights and score gradients, as they enter a matrix product.
+    weight: float
+    weight_tiny: float
+    tanh: float
+    # One step of the sum inside a dot product.
+    product: float = FP32_EPSILON
+    # Scores, the LSE and dO @ V^T, when they are stored in the input's dtype.
+    score: float = 0.0
+    # Q, K, V and dO, when they are narrowed before use.
+    operand: float = 0.0
+    # Narrowing with one scale for a whole head treats smaller values as this share of the largest.
+    operand_floor: float = 0.0
+    # Weights are divided by their sum before they are rounded, so they underflow sooner.
+    normalised: bool = False
+
+    @property
+    def underflows(self) -> bool:
+        return self.weight_tiny > NEGLIGIBLE
+
+    def of_sum(self, terms: int) -> float:
+        """The error of an fp32 sum, relative to the sum of its terms' magnitudes."""
+        # Tensor cores truncate once in 16 terms. Only fp32 results are fine enough to show it.
+        truncation = terms / 16 if self.result < FP32_EPSILON else 0.0
+        return FP32_EPSILON * (math.sqrt(terms) + truncation)
+
+    def of_dot(self, dim: int) -> float:
+        """The error of a dot product over `dim`, relative to the sum of its terms' magnitudes."""
+        return self.product * max(1.0, math.sqrt(dim) / 2)
+
+
+@cache
+def rounding_of(dtype: DType, precision: Precision) -> Rounding:
+    out: DType = "bf16" if dtype == "fp8" else dtype
+    fused = Rounding(
+        result=_UNIT[out],
+        result_tiny=_TINY[out],
+        weight=_UNIT[dtype],
+        weight_tiny=_TINY[dtype],
+        tanh=2 * FP32_EPSILON if dtype == "fp32" else _FAST_TANH,
+        product=_FP8_PRODUCT_EPSILON if dtype == "fp8" else FP32_EPSILON,
+    )
+    if precision == "eager":
+        return replace(fused, score=_UNIT[out], normalised=True)
+    if precision == "tf32" and dtype == "fp32":
+        return replace(fused, weight=_TF32_UNIT, operand=_TF32_UNIT, tanh=_FAST_TANH)
+    if precision == "fp8" and dtype != "fp8":
+        narrow = rounding_of("fp8", "fused")
+        return replace(
+            narrow, result=fused.result, result_tiny=fused.result_tiny, operand=narrow.weight, operand_floor=1 / 32
+        )
+    return fused
+
+
+def looser_classes(dtype: DType, precision: Precision) -> list[Precision]:
+    """The classes that allow more than `precision` does on `dtype`, tightest first."""
+    ladder: list[Precision] = ["fused", "tf32" if dtype == "fp32" else "eager"]
+    if dtype != "fp8":
+        ladder.append("fp8")
+    return ladder[ladder.index(precision) + 1 if precision in ladder else 1 :]

@@ -1,0 +1,93 @@
+"""One tensor's errors against its budget, kept as a few figures for each row."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from attnbench.errors import UsageError
+from attnbench.oracle.blocks import Indices
+from attnbench.oracle.budget import Estimate
+
+ELEMENT_LIMIT = 4.0
+# The limit on a row's RMS ratio when its errors are independent. It rises to ELEMENT_LIMIT when they are one error.
+ROW_LIMIT = 1.0
+
+Figures = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One entry for each checked row. Keys are the rows of dK and dV."""
+
+    head: Indices
+    row: Indices
+    error_ratio: Figures
+    # The RMS of the row's ratios, over its limit.
+    row_ratio: Figures
+    max_error: Figures
+    squared_error: Figures
+    # The worst element.
+    column: Figures
+    got: Figures
+    exact: Figures
+
+    @property
+    def excess(self) -> Figures:
+        """Above 1 in a wrong row."""
+        return np.maximum(self.error_ratio / ELEMENT_LIMIT, self.row_ratio)
+
+
+class Tally:
+    def __init__(self, name: str, dtype: torch.dtype, width: int) -> None:
+        self.name, self.width = name, width
+        self._largest = torch.finfo(dtype).max
+        self._places: list[tuple[Indices, Tensor, Tensor]] = []
+        self._figures: list[Tensor] = []
+
+    def add(
+        self, heads: Indices, rows: Tensor, real: Tensor, got: Tensor, estimate: Estimate, rank: Tensor | None = None
+    ) -> None:
+        """`got` is (heads, rows, width). `rank` counts the independent errors in a row; None means only one."""
+        exact, budget = estimate.exact, estimate.budget
+        error = (got - exact).abs_()
+        if not error.sum().isfinite():
+            error = self._without_excused(error, got, exact, budget, real)
+        ratio = (error / budget).nan_to_num_(math.inf, math.inf)
+        worst, column = ratio.max(-1, keepdim=True)
+        limit = ELEMENT_LIMIT if rank is None else (ELEMENT_LIMIT * rank.rsqrt()).clamp_(min=ROW_LIMIT)[..., None]
+        row_ratio = torch.linalg.vector_norm(ratio, dim=-1, keepdim=True) / (limit * math.sqrt(self.width))
+        sizes = (error.amax(-1, keepdim=True), error.square_().sum(-1, keepdim=True))
+        element = (column, got.gather(-1, column), exact.gather(-1, column))
+        self._figures.append(torch.cat((worst, row_ratio, *sizes, *element), -1))
+        self._places.append((heads, rows, real))
+
+    def _without_excused(self, error: Tensor, got: Tensor, exact: Tensor, budget: Tensor, real: Tensor) -> Tensor:
+        if (exact.isnan().any(-1) & real).any():
+            raise UsageError(f"The exact {self.name} is not a number, because the inputs are not all finite.")
+        # Either sign will do for the LSE of a row with no visible key.
+        both_infinite = exact.isinf() & got.isinf()
+        overflows = (exact.abs() + budget > self._largest) & exact.isfinite() & ~got.isfinite()
+        return error.nan_to_num_(math.inf, math.inf).masked_fill_(both_infinite | overflows, 0)
+
+    @cached_property
+    def rows(self) -> Rows:
+        """Read this once everything has been added."""
+        heads = np.concatenate([numbers.repeat(rows.shape[1]) for numbers, rows, _ in self._places])
+        rows, real = (_gather([place[part].flatten() for place in self._places]) for part in (1, 2))  # type: ignore[attr-defined]
+        figures = _gather([figures.flatten(0, 1) for figures in self._figures])
+        if not real.all():
+            heads, rows, figures = heads[real], rows[real], figures[real]
+        return Rows(heads, rows, *figures.T)
+
+    @property
+    def excess(self) -> float:
+        return float(self.rows.excess.max(initial=0))
+
+
+def _gather(parts: list[Tensor]) -> NDArray[np.generic]:
+    return (parts[0] if len(parts) == 1 else torch.cat(parts)).cpu().numpy()
