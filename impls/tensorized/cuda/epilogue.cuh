@@ -1,0 +1,64 @@
+// A warp writes its 16 rows of a finished tile.
+#pragma once
+#include "products.cuh"
+#include "softmax.cuh"
+
+DEVICE u32 output_pair(const ValueProduct& product, RowPair factors, int pair) {
+  const float factor = factors.of[pair % 2];
+  return pack(product.output(2 * pair) * factor, product.output(2 * pair + 1) * factor);
+}
+
+#if STAGED_OUTPUT
+// Through shared memory and the copy engine, which works while the warp goes on.
+DEVICE void store_output(const Params& p, Storage& shared, const Tile& tile, int warp, const ValueProduct& product,
+                         RowPair factors) {
+  const u32 staging = shared_address(shared.out[warp]);
+  wait_until_stores_are_read();
+  __syncwarp();
+  UNROLL for (int step = 0; step < DIM / 16; ++step) {
+    u32 pairs[4];
+    UNROLL for (int i = 0; i < 4; ++i) pairs[i] = output_pair(product, factors, 4 * step + i);
+    store_matrix(matrix_address(staging, OUT_PANEL_BYTES, step), pairs);
+  }
+  fence_async();
+  __syncwarp();
+  const Origin at{tile.q.row + 16 * warp, tile.q.head, tile.q.batch};
+  if (elect_one()) {
+    UNROLL for (int panel = 0; panel < PANELS; ++panel)
+      store_box(staging + panel * OUT_PANEL_BYTES, p.o, panel * PANEL_COLUMNS, at);
+    commit_stores();
+  }
+}
+#else
+// From registers, where shared memory is full. Neighbouring lanes trade pairs, so that a quad writes whole sectors.
+DEVICE void store_output(const Params& p, Storage&, const Tile& tile, int warp, const ValueProduct& product,
+                         RowPair factors) {
+  const bool odd = lane() % 2;
+  const int column = odd * 8 + lane() % 4 / 2 * 4;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int row = 16 * warp + thread_row(half);
+    const int columns_left = row < tile.rows ? p.head_dim - column : 0;
+    uint2* to = reinterpret_cast<uint2*>(p.out) + ((tile.out_row + i64(row) * p.heads) * p.head_dim + column) / 4;
+    UNROLL for (int step = 0; step < DIM / 16; ++step) {
+      const u32 low = output_pair(product, factors, 4 * step + half);
+      const u32 high = output_pair(product, factors, 4 * step + 2 + half);
+      const u32 traded = __shfl_xor_sync(ALL_LANES, odd ? low : high, 1);
+      if (16 * step < columns_left) to[4 * step] = {odd ? traded : low, odd ? high : traded};
+    }
+  }
+}
+#endif
+
+DEVICE void write_rows(const Params& p, Storage& shared, const Tile& tile, int warp, const ValueProduct& product,
+                       const Softmax<SCORES>& softmax) {
+  RowPair factors;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const float vector_sum = VECTOR_SUM ? quad_sum(softmax.sum[half]) : 0;
+    const float total = ROW_SUM ? product.row_sum(half) : vector_sum;
+    factors.of[half] = total == 0 ? 0 : reciprocal(total);
+    const int row = 16 * warp + thread_row(half);
+    if (WRITE_LSE && lane() % 4 == 0 && row < tile.rows)
+      p.lse[tile.lse_row + row] = softmax.log_sum_exp(half, vector_sum);
+  }
+  store_output(p, shared, tile, warp, product, factors);
+}

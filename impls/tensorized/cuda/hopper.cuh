@@ -1,0 +1,117 @@
+// Hopper's asynchronous machinery: memory barriers, the copy engine (TMA), clusters and register budgets.
+#pragma once
+#include "ptx.cuh"
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// Where a box of a (batch, head, row, column) tensor starts, its column aside.
+struct Origin {
+  int row, head, batch;
+};
+
+DEVICE void barrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+DEVICE u32 address_in_block(u32 address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+DEVICE void barrier_arrive_in_block(u32 barrier, int rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(barrier, rank)) : "memory");
+}
+
+DEVICE void barrier_expect(u32 barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+DEVICE void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(barrier), "r"(parity)
+      : "memory");
+}
+
+// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
+DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE int cluster_rank() { return blockIdx.x % CLUSTER; }
+
+DEVICE void sync_cluster() {
+  if constexpr (CLUSTER == 1) __syncthreads();
+  else asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+template <int REGISTERS>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+DEVICE void prefetch_box(const TensorMap& map, int column, Origin at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(column),
+               "r"(at.row), "r"(at.head), "r"(at.batch)
+               : "memory");
+}
+
+// For data that no other block will want from L2.
+DEVICE u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+#define LOAD_BOX "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define BOX_OPERANDS "r"(to), "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(barrier)
+
+// Elements outside the tensor arrive as zeros.
+DEVICE void load_private_box(u32 to, const TensorMap& map, int column, Origin at, u32 barrier) {
+  asm volatile(LOAD_BOX ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::BOX_OPERANDS, "l"(evict_first())
+               : "memory");
+}
+
+// Delivers to the same place in every block of the cluster.
+DEVICE void load_shared_box(u32 to, const TensorMap& map, int column, Origin at, u32 barrier) {
+  if constexpr (CLUSTER == 1) asm volatile(LOAD_BOX " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::BOX_OPERANDS : "memory");
+  else
+    asm volatile(LOAD_BOX ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::BOX_OPERANDS,
+                 "h"(static_cast<unsigned short>((1 << CLUSTER) - 1))
+                 : "memory");
+}
+
+// Elements outside the tensor are dropped.
+DEVICE void store_box(u32 from, const TensorMap& map, int column, Origin at) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(from),
+               "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch)
+               : "memory");
+}
+
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+DEVICE void wait_until_stores_are_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// The inverse of load_matrix.
+DEVICE void store_matrix(u32 address, const u32* from) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(from[0]),
+               "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}

@@ -1,0 +1,61 @@
+// One thread of each block feeds the consumers, in the order in which they free buffers: keys run one block ahead
+// of values, from one tile into the next.
+#pragma once
+#include "storage.cuh"
+
+// Each block of a cluster fetches its share of the rows, for all of them.
+template <int STAGES, int PANELS_PER_STAGE>
+DEVICE void load_block(Ring<STAGES, CLUSTER>& ring, char (&buffers)[STAGES][PANELS_PER_STAGE][KV_PANEL_BYTES],
+                       const TensorMap& map, Origin at) {
+  const int share = cluster_rank() * (BLOCK_KEYS / CLUSTER);
+  const u32 to = shared_address(buffers) + ring.stage() * sizeof(buffers[0]) + share * ROW_BYTES;
+  at.row += share;
+  ring.wait_until_empty();
+  barrier_expect(ring.full(), PANELS * KV_PANEL_BYTES);
+  UNROLL for (int panel = 0; panel < PANELS; ++panel)
+    load_shared_box(to + panel * KV_PANEL_BYTES, map, panel * PANEL_COLUMNS, at, ring.full());
+  ring.advance();
+}
+
+DEVICE void load_queries(const Params& p, Storage& shared, Origin at, u32 tile_number) {
+  NO_UNROLL for (int warpgroup = 0; warpgroup < WARPGROUPS; ++warpgroup, at.row += 64) {
+    Ring<Q_STAGES> ring(shared.q_ring[warpgroup]);
+    ring.count = tile_number % (2 * Q_STAGES);
+    const u32 to = shared_address(shared.q[warpgroup][ring.stage()]);
+    ring.wait_until_empty();
+    barrier_expect(ring.full(), PANELS * Q_PANEL_BYTES);
+    UNROLL for (int panel = 0; panel < PANELS; ++panel)
+      load_private_box(to + panel * Q_PANEL_BYTES, p.q, panel * PANEL_COLUMNS, at, ring.full());
+  }
+}
+
+DEVICE void prefetch_queries(const Params& p, Origin at) {
+  NO_UNROLL for (int warpgroup = 0; warpgroup < WARPGROUPS; ++warpgroup, at.row += 64)
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) prefetch_box(p.q, panel * PANEL_COLUMNS, at);
+}
+
+DEVICE void load_tiles(const Params& p, Storage& shared) {
+  // Asking this many blocks before a tile's end hides the scheduler; asking sooner would balance worse.
+  constexpr int NOTICE = 3;
+  Ring<K_STAGES, CLUSTER> k_ring(shared.k_ring);
+  Ring<V_STAGES, CLUSTER> v_ring(shared.v_ring);
+  Origin values{-1};
+  for (u32 number = 0;; ++number) {
+    const Tile& tile = shared.tiles.wait_for(number);
+    const int blocks = tile.blocks;
+    if (!blocks) break;
+    const bool queries_first = Q_LOADS_AHEAD || number == 0;
+    if (queries_first) load_queries(p, shared, tile.q, number);
+    else prefetch_queries(p, tile.q);
+    Origin keys{tile.kv.row + tile.last_key, tile.kv.head, tile.kv.batch};
+    NO_UNROLL for (int block = 0; block < blocks; ++block, keys.row -= BLOCK_KEYS) {
+      load_block(k_ring, shared.k, p.k, keys);
+      if (values.row >= 0) load_block(v_ring, shared.v, p.v, values);
+      values = keys;
+      if (block == 0 && !queries_first) load_queries(p, shared, tile.q, number);
+      if (block == max(blocks - NOTICE, 0)) shared.tiles.ask_for_next();
+    }
+  }
+  if (values.row >= 0) load_block(v_ring, shared.v, p.v, values);
+  if constexpr (CLUSTER > 1) k_ring.drain(), v_ring.drain();
+}

@@ -1,0 +1,58 @@
+"""The few CUDA driver calls that loading and launching need."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from attnbench.impls.tensorized.build import build
+from attnbench.impls.tensorized.variant import Variant
+
+
+def checked(reply: tuple[Any, ...]) -> Any:
+    """The value in a driver call's reply."""
+    if reply[0]:
+        raise RuntimeError(f"tensorized: the CUDA driver reported {reply[0].name}")
+    return reply[-1]
+
+
+@functools.cache
+def primary_context(device_index: int) -> Any:
+    """The context that torch uses too. It need not be current: a new thread starts with none."""
+    checked(cu.cuInit(0))
+    return checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(device_index))))
+
+
+@functools.cache
+def load_kernel(variant: Variant, device_index: int) -> Any:
+    """The device's context must be current."""
+    module = checked(cu.cuModuleLoadData(build(variant).cubin))
+    kernel = checked(cu.cuModuleGetFunction(module, b"tensorized_forward"))
+    limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    checked(cu.cuFuncSetAttribute(kernel, limit, variant.shared_bytes))
+    return kernel
+
+
+def encode_tensor_map(
+    place: int, address: int, sizes: Sequence[int], byte_strides: Sequence[int], box: Sequence[int]
+) -> None:
+    """Writes to `place` a description of 16-bit elements, innermost axis first, to be copied in swizzled boxes."""
+    rank = len(sizes)
+    # Not through cuda.bindings, whose own tensor maps lack the 64-byte alignment that this call asks for.
+    status = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled(
+        ctypes.c_void_p(place),
+        int(cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16),
+        rank,
+        ctypes.c_void_p(address),
+        (ctypes.c_uint64 * rank)(*sizes),
+        (ctypes.c_uint64 * rank)(*byte_strides),
+        (ctypes.c_uint32 * rank)(*box),
+        (ctypes.c_uint32 * rank)(*[1] * rank),
+        int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+        int(cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+        int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+        int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+    )
+    checked((cu.CUresult(status),))

@@ -1,0 +1,120 @@
+"""A launch, prepared once for each kind of call: running it again only patches addresses."""
+
+import ctypes
+import math
+import struct
+import threading
+from collections.abc import Sequence
+
+import torch
+from cuda.bindings import driver as cu
+
+from attnbench.impls.tensorized.driver import checked, encode_tensor_map, load_kernel, primary_context
+from attnbench.impls.tensorized.request import Call, Layout, Request
+from attnbench.impls.tensorized.variant import PANEL_COLUMNS, Variant
+
+SECTION_BYTES = 16 * 2**20
+"""The keys and values that are worked on at a time. They must stay in L2 beside the queries and the output."""
+
+# Params in cuda/problem.cuh: four tensor maps, six pointers and the scalars, padded to the maps' alignment.
+_MAP_BYTES = 128
+_POINTERS = struct.Struct("6Q")
+_SCALARS = struct.Struct("10i2f")
+_PARAMS_BYTES = 5 * _MAP_BYTES
+_LOG2_E = math.log2(math.e)
+
+_stream_tickets: dict[tuple[int, int], torch.Tensor] = {}
+
+
+def is_addressable(layout: Layout) -> bool:
+    """Whether the copy engine can follow these strides."""
+    shape, strides, _, _ = layout
+    outer = [stride for size, stride in zip(shape[:-1], strides[:-1], strict=True) if size > 1]
+    return strides[-1] == 1 and all(0 < stride < 2**39 and stride % 8 == 0 for stride in outer)
+
+
+def _tickets(device: torch.device, stream: int) -> torch.Tensor:
+    """The scheduler's counters. Launches on one stream can share them, but a graph may be replayed on any stream."""
+    if checked(cu.cuStreamIsCapturing(stream)):
+        return torch.zeros(2, dtype=torch.int32, device=device)
+    key = (device.index, stream)
+    if key not in _stream_tickets:
+        _stream_tickets.setdefault(key, torch.zeros(2, dtype=torch.int32, device=device))
+    return _stream_tickets[key]
+
+
+class _TensorMap:
+    """One tensor's description among the kernel's parameters."""
+
+    def __init__(self, place: int, shape: Sequence[int], strides: Sequence[int], box_rows: int) -> None:
+        *outer, rows, heads, dim = shape
+        steps = [2 * stride if size > 1 else 16 for size, stride in zip(shape[:-1], strides[:-1], strict=True)]
+        row_step, head_step = steps[-2:]
+        # See Params: a packed tensor's row and end coordinates add up to `rows` too much.
+        batches, batch_step, self._bias = (outer[0], steps[0], 0) if outer else (rows + 1, row_step, rows * row_step)
+        self._geometry = (dim, rows, heads, batches), (row_step, head_step, batch_step), (PANEL_COLUMNS, box_rows, 1, 1)
+        self._place = place
+        self._map = cu.CUtensorMap(_ptr=place)
+        self.address = 0
+
+    def point_at(self, address: int) -> None:
+        if address <= self._bias:
+            raise NotImplementedError("tensorized can't take packed sequences that are larger than their own address")
+        if self.address:
+            checked(cu.cuTensorMapReplaceAddress(self._map, address - self._bias))
+        else:
+            encode_tensor_map(self._place, address - self._bias, *self._geometry)
+        self.address = address
+
+
+class Launch:
+    def __init__(self, call: Call, request: Request, variant: Variant) -> None:
+        self._device = device = call.q[3]
+        self._variant = variant
+        self._context = primary_context(device.index)
+        self._kernel = None
+        self._lock = threading.Lock()
+
+        self._memory = ctypes.create_string_buffer(_PARAMS_BYTES + _MAP_BYTES)
+        start = -ctypes.addressof(self._memory) % _MAP_BYTES
+        params = ctypes.addressof(self._memory) + start
+        self._pointers_at = start + 4 * _MAP_BYTES
+        self._arguments = ctypes.c_void_p(params)
+        _SCALARS.pack_into(self._memory, self._pointers_at + _POINTERS.size, *_scalars(request))
+
+        shape = call.q[0]
+        out_strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        key_rows = variant.block_keys // variant.cluster
+        boxes = [(*call.q[:2], 64), (*call.k[:2], key_rows), (*call.v[:2], key_rows), (shape, out_strides, 16)]
+        self._maps = [_TensorMap(params + i * _MAP_BYTES, *box) for i, box in enumerate(boxes)]
+
+        row_tiles = -(-request.seq_q // variant.cluster_rows)
+        most_tiles = request.heads * (row_tiles + request.batch - 1 if request.packed else row_tiles * request.batch)
+        clusters = min(most_tiles, torch.cuda.get_device_properties(device).multi_processor_count // variant.cluster)
+        self._geometry = (clusters * variant.cluster, 1, 1, variant.threads, 1, 1, variant.shared_bytes)
+        self._draws_tickets = variant.cluster == 1 and most_tiles > 2 * clusters
+
+    def __call__(self, q: int, k: int, v: int, out: int, lse: int, slopes: int, starts_q: int, starts_k: int) -> None:
+        """Takes addresses, 0 for what is absent."""
+        stream = torch._C._cuda_getCurrentRawStream(self._device.index)  # The public call costs more than the launch.
+        checked(cu.cuCtxPushCurrent(self._context))
+        try:
+            tickets = _tickets(self._device, stream) if self._draws_tickets else None
+            with self._lock:
+                if self._kernel is None:
+                    self._kernel = load_kernel(self._variant, self._device.index)
+                for tensor_map, address in zip(self._maps, (q, k, v, out), strict=True):
+                    if tensor_map.address != address:
+                        tensor_map.point_at(address)
+                counters = 0 if tickets is None else tickets.data_ptr()
+                _POINTERS.pack_into(self._memory, self._pointers_at, out, lse, slopes, starts_q, starts_k, counters)
+                checked(cu.cuLaunchKernel(self._kernel, *self._geometry, stream, ctypes.addressof(self._arguments), 0))
+        finally:
+            cu.cuCtxPopCurrent()
+
+
+def _scalars(r: Request) -> tuple[float, ...]:
+    section_keys = SECTION_BYTES // (4 * r.head_dim)
+    scale = r.scale / r.softcap if r.softcap else r.scale * _LOG2_E
+    sizes = (r.batch, r.heads, r.heads // r.kv_heads, r.head_dim, r.seq_q, r.seq_k)
+    return *sizes, r.left, r.right, r.slopes_per_batch, section_keys, scale, r.softcap * _LOG2_E

@@ -1,0 +1,29 @@
+"""Which variant serves a request."""
+
+from dataclasses import replace
+
+from attnbench.impls.tensorized.request import OPEN, Request
+from attnbench.impls.tensorized.variant import Variant
+
+_TILINGS = (
+    Variant(dim=64, k_stages=4, v_stages=4, q_register_steps=4, early_weights=16),
+    Variant(dim=96, q_register_steps=6),
+    Variant(dim=128, q_register_steps=8, late_v=True),
+    Variant(dim=192, block_keys=96, staged_output=False, late_v=True),
+    Variant(dim=256, block_keys=80, staged_output=False, late_v=True),
+)
+
+
+def choose_variant(request: Request, *, tensorized: bool) -> Variant:
+    tiling = next(tiling for tiling in _TILINGS if tiling.dim >= request.head_dim)
+    return replace(
+        tiling,
+        bf16=request.bf16,
+        packed=request.packed,
+        left_window=request.left < OPEN,
+        softcap=request.softcap > 0,
+        alibi=request.alibi,
+        any_scale=request.scale < 1e-30,
+        write_lse=request.return_lse,
+        row_sum=tiling.row_sum if tensorized else 0,
+    )

@@ -1,0 +1,67 @@
+"""The compile-time switches of the forward kernel."""
+
+from dataclasses import asdict, dataclass
+
+MAX_SHARED_BYTES = 227 * 1024
+PANEL_COLUMNS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    """One build of the kernel. Each field becomes a macro of the same name, in capitals."""
+
+    # What it computes.
+    dim: int
+    """The head dimension, rounded up: the copy engine pads with zeros."""
+    bf16: bool = True
+    packed: bool = False
+    left_window: bool = False
+    softcap: bool = False
+    alibi: bool = False
+    any_scale: bool = False
+    """The scale may be zero or negative, so it is applied before the mask and the maximum."""
+    write_lse: bool = False
+
+    # How it is tiled.
+    warpgroups: int = 2
+    block_keys: int = 128
+    q_stages: int = 1
+    k_stages: int = 2
+    v_stages: int = 2
+    q_register_steps: int = 0
+    """How many of Q's groups of 16 columns stay in registers."""
+    early_weights: int = 0
+    """How many of a thread's exponentials are taken before the previous product with V has finished."""
+    staged_output: bool = True
+    cluster: int = 1
+    ping_pong: int = 1
+    late_v: bool = False
+
+    # How the softmax is done.
+    row_sum: int = 1
+    shift: bool = False
+    lazy_rescale: bool = True
+    polynomial_every: int = 0
+    """Every n-th exponential is a polynomial; 0 for none."""
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.warpgroups + 1)
+
+    @property
+    def cluster_rows(self) -> int:
+        return 64 * self.warpgroups * self.cluster
+
+    @property
+    def shared_bytes(self) -> int:
+        """An upper bound on sizeof(Storage), which the kernel asserts."""
+        panels = -(-self.dim // PANEL_COLUMNS)
+        query_rows = 64 * self.warpgroups * (self.q_stages + self.staged_output)
+        key_rows = self.block_keys * (self.k_stages + self.v_stages)
+        ones_rows = 16 + (self.block_keys * self.v_stages if self.row_sum == 3 else 0)
+        return 128 * (panels * (query_rows + key_rows) + ones_rows) + 1024
+
+    def macros(self) -> dict[str, int]:
+        producer, consumer = {2: (24, 240), 3: (32, 160)}[self.warpgroups]
+        derived = {"shared_bytes": self.shared_bytes, "producer_registers": producer, "consumer_registers": consumer}
+        return {name.upper(): int(value) for name, value in (asdict(self) | derived).items()}
