@@ -70,3 +70,17 @@ def gpu(session: nox.Session) -> None:
     install(session, "-e", ".[test]")
     session.run("python", "-c", "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA GPU here.')")
     session.run("pytest", "-m", "gpu or hopper", *session.posargs)
+
+
+@nox.session
+def slurm(session: nox.Session) -> None:
+    """Start a two-node Slurm on loopback, run sweeps on it, and stop it. Needs root and Debian's Slurm packages."""
+    install(session, "-e", ".[test]")
+    session.run("pytest", "-m", "slurm", *session.posargs)
+
+
+@nox.session
+def stress(session: nox.Session) -> None:
+    """The long trials: random kills, and ten thousand cases."""
+    install(session, "-e", ".[test]")
+    session.run("pytest", "-m", "stress", "-s", *session.posargs)

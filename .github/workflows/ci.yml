@@ -22,5 +22,5 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-      - run: pip install -e '.[dev]' 'nvidia-cuda-nvrtc==13.0.*' 'cuda-bindings==13.0.*' 'triton==3.6.*'
-      - run: nox --no-venv -s ${{ matrix.session }}
+      - run: pip install nox
+      - run: nox -s ${{ matrix.session }}
