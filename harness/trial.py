@@ -1,39 +1,82 @@
 """Run one kernel on one case, in this process, and judge what it returns."""
 
+from collections.abc import Iterator
+
 import torch
 
-from attnbench.call import BadResult, Call
+from attnbench.call import BadResult
 from attnbench.case import Case
-from attnbench.device import synchronize
+from attnbench.errors import UsageError, one_of
 from attnbench.failures import result_of_error
+from attnbench.guards import REFUSALS, GuardedCall
+from attnbench.inputs.names import conflict
 from attnbench.inputs.values import make_values
 from attnbench.kernel import Kernel
+from attnbench.oracle.findings import Verdict
 from attnbench.oracle.verdict import judge
+from attnbench.probes import PROBES, CannotProbe, Sample
 from attnbench.records import Result
-from attnbench.worker.stage import kernel_stage
+from attnbench.tensors import Outputs, Values
 
 
-def run_trial(kernel: Kernel, case: Case, device: torch.device) -> Result:
+def run_trial(
+    kernel: Kernel, case: Case, device: torch.device, *, values: Values | None = None, diagnose: bool = True
+) -> Result:
+    """`values` take the place of the case's own."""
     name = kernel.info.name
-    if reason := kernel.info.cannot_take(case):
+    if case.probe is not None:
+        one_of("probe", case.probe, PROBES)
+    if reason := kernel.info.cannot_take(case) or conflict(case, device.type):
         return Result(impl=name, status="unsupported", reason=reason)
-    values = make_values(case, device)
-    call = Call(kernel, case, values)
+    values = values or make_values(case, device)
     try:
-        with kernel_stage(name):
-            returned = call.forward()
-            gradients = call.backward(returned) if case.backward else ()
-            synchronize(device)
-        outputs = call.outputs(returned, gradients)
-    except BadResult as error:
-        return Result(impl=name, status="wrong", reason=str(error))
+        call, outputs = _first_call(kernel, case, values)
     except (Exception, SystemExit) as error:
-        return result_of_error(name, error, may_decline=not kernel.promises(case))
-    verdict = judge(case.problem, values, outputs, precision=kernel.declaration.precision)
+        return _result_of_error(kernel, case, error)
+    first_call_ms = call.elapsed_ms
+
+    def verdict_on(sample: Sample) -> Verdict:
+        precision = kernel.declaration.precision
+        return judge(sample.problem, sample.values, sample.outputs, precision=precision, diagnose=diagnose)
+
+    verdict = verdict_on(Sample("", case.problem, values, outputs))
+    samples: Iterator[Sample] = PROBES[case.probe](call, values) if case.probe else iter(())
+    while verdict.ok:
+        # Only the kernel's errors are caught, not the oracle's.
+        try:
+            sample = next(samples, None)
+        except (Exception, SystemExit) as error:
+            return _result_of_error(kernel, case, error)
+        if sample is None:
+            break
+        if not (later := verdict_on(sample)).ok:
+            verdict = later.but(reason=f"{sample.occasion}, {later.reason}")
     return Result(
         impl=name,
         status="ok" if verdict.ok else "wrong",
         reason=verdict.reason,
         accuracy=verdict.accuracy,
         diagnosis=verdict.diagnosis,
+        first_call_ms=first_call_ms,
     )
+
+
+def _first_call(kernel: Kernel, case: Case, values: Values) -> tuple[GuardedCall, Outputs]:
+    call = GuardedCall(kernel, case, values)
+    try:
+        return call, call.run()
+    except REFUSALS:
+        if not {"bias", "sinks"}.intersection(call.leaves):
+            raise
+    # It may refuse no more than the gradient of the bias or the sinks.
+    call = GuardedCall(kernel, case, values, wanted=("q", "k", "v"))
+    return call, call.run()
+
+
+def _result_of_error(kernel: Kernel, case: Case, error: BaseException) -> Result:
+    if isinstance(error, UsageError):
+        raise error
+    if isinstance(error, BadResult | CannotProbe):
+        status = "wrong" if isinstance(error, BadResult) else "unsupported"
+        return Result(impl=kernel.info.name, status=status, reason=str(error))
+    return result_of_error(kernel.info.name, error, may_decline=not kernel.promises(case))

@@ -3,6 +3,8 @@
 Each tuple starts with its plainest member. Saved cases hold these names, so none may change its meaning.
 """
 
+from attnbench.case import Case
+
 FAMILIES = (
     "gaussian",
     "flat",
@@ -10,6 +12,7 @@ FAMILIES = (
     "positions",
     "edges",
     "same-sign",
+    "coherent",
     "offset",
     "opposed",
     "negative",
@@ -47,6 +50,17 @@ DOUT_LAYOUTS = (*LAYOUTS, "scalar")
 # Offsets pass 2^31 and 2^32 elements. These take address space on a CPU, and 8 to 17 GB on a GPU.
 FAR_LAYOUTS = ("far-batch", "far-rows", "far-heads")
 
-PROBES = ("repeat", "refill", "neighbours", "fence", "frozen", "stream", "graph")
+PROBES = ("repeat", "refill", "neighbours", "fence", "no-lse", "frozen", "stream", "graph")
 GPU_PROBES = ("stream", "graph")
 BACKWARD_PROBES = ("frozen",)
+
+
+def conflict(case: Case, device_type: str = "cuda") -> str | None:
+    """Why the case's probe can't be made. Every family and layout goes with every problem."""
+    if case.probe in GPU_PROBES and device_type != "cuda":
+        return f"the {case.probe} probe needs a GPU"
+    if case.probe in BACKWARD_PROBES and not case.backward:
+        return f"the {case.probe} probe needs a backward pass"
+    if case.probe and case.problem.dropout:
+        return "dropout has checks of its own, and takes no probe"
+    return None

@@ -1,0 +1,74 @@
+"""One call of a kernel, watched for what its results don't show."""
+
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from attnbench.allocator import poisoned_memory
+from attnbench.call import DIFFERENTIABLE, BadResult, Call
+from attnbench.case import Case
+from attnbench.device import synchronize
+from attnbench.inputs.buffers import Buffer, same_bits
+from attnbench.kernel import Kernel
+from attnbench.tensors import Outputs, Values
+from attnbench.worker.stage import kernel_stage
+
+REFUSALS = (NotImplementedError, ValueError, AssertionError)
+
+
+class GuardedCall(Call):
+    """A call with margins round its inputs, poisoned memory for its results, and its inputs compared afterwards."""
+
+    def __init__(
+        self, kernel: Kernel, case: Case, values: Values, *, lse: bool = True, wanted: Collection[str] = DIFFERENTIABLE
+    ) -> None:
+        super().__init__(kernel, case, values, margins=True, lse=lse, wanted=wanted)
+        # The wall time of the last stretch in `running`.
+        self.elapsed_ms = 0.0
+
+    def run(self) -> Outputs:
+        with self.watching():
+            results = self.both_passes()
+        return self.outputs(*results)
+
+    def both_passes(self) -> tuple[object, tuple[Tensor | None, ...]]:
+        returned = self.forward()
+        return returned, self.backward(returned) if self.case.backward else ()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Whatever hangs or crashes in here is the kernel's doing."""
+        began = time.perf_counter()
+        with kernel_stage(self.kernel.info.name), torch.enable_grad():
+            yield
+            synchronize(self.device)
+        self.elapsed_ms = 1000 * (time.perf_counter() - began)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        before = {name: (_form(buffer.tensor), _watched(buffer).clone()) for name, buffer in self.buffers.items()}
+        with poisoned_memory(self.device, self._result_bytes()), self.running():
+            yield
+        for name, buffer in self.buffers.items():
+            form, contents = before[name]
+            if _form(buffer.tensor) != form:
+                raise BadResult(f"it changed the shape, strides or storage of its input {name}")
+            if not same_bits(_watched(buffer), contents):
+                place = "outside" if buffer.is_breached() else "to"
+                raise BadResult(f"it wrote {place} its input {name}")
+
+    def _result_bytes(self) -> list[int]:
+        rows = self.q.numel() // self.case.problem.head_dim
+        out = rows * self.case.problem.value_dim * max(self.q.element_size(), 2)
+        return [out, 4 * rows, *(leaf.numel() * leaf.element_size() for leaf in self.leaves.values())]
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.data_ptr()
+
+
+def _watched(buffer: Buffer) -> Tensor:
+    return buffer.tensor.detach() if buffer.surroundings is None else buffer.surroundings.view(torch.int64)
