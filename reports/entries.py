@@ -8,8 +8,9 @@ from functools import cached_property
 from pathlib import Path
 
 from attnbench.case import Case
+from attnbench.frozen import digest
 from attnbench.measure.figures import Timing
-from attnbench.records import Group, Result, Start
+from attnbench.records import FINDINGS, Group, Result, Start
 from attnbench.reports.text import counted
 from attnbench.store import Run
 
@@ -43,12 +44,19 @@ class Entry:
     def is_check(self) -> bool:
         return self.start.job in CHECKING_JOBS
 
-    @cached_property
+    @property
+    def was_attempted(self) -> bool:
+        return self.result.status not in ("unsupported", "unavailable")
+
+    @property
+    def anchor(self) -> str:
+        """Names the entry in a page."""
+        return digest([self.device, self.case_id, self.impl])
+
+    @property
     def timing(self) -> Timing | None:
         """Only a right answer has a time."""
-        timing = self.result.timing
-        usable = self.result.status == "ok" and timing and any(timing.blocks_ms) and timing.time_ms > 0
-        return timing if usable else None
+        return self.result.timing if self.result.status == "ok" else None
 
     @cached_property
     def time_ms(self) -> float | None:
@@ -65,6 +73,8 @@ class Standing:
     # From an earlier fingerprint of their kernel.
     stale: frozenset[Entry]
     notes: list[str]
+    # Greater for a later result.
+    order: dict[Entry, int]
 
 
 def standing_results(runs: Sequence[Run]) -> Standing:
@@ -74,7 +84,8 @@ def standing_results(runs: Sequence[Run]) -> Standing:
     other_regimes: dict[tuple[str, str, str], set[str]] = {}
     for entry in history:
         key = (entry.device, entry.case_id, entry.impl)
-        latest[key] = entry
+        if not _is_retry(entry, latest.get(key)):
+            latest[key] = entry
         if entry.timing:
             other_regimes.setdefault(key, set()).add(entry.timing.regime)
     hidden = Counter(
@@ -90,7 +101,15 @@ def standing_results(runs: Sequence[Run]) -> Standing:
         for (old, new), count in hidden.items()
     ]
     entries = list(latest.values())
-    return Standing(starts, entries, _stale(history).intersection(entries), list(dict.fromkeys(notes)))
+    order = {entry: place for place, entry in enumerate(history)}
+    return Standing(starts, entries, _stale(history).intersection(entries), list(dict.fromkeys(notes)), order)
+
+
+def _is_retry(entry: Entry, earlier: Entry | None) -> bool:
+    """A search may meet a saved failure's case again, and a race may then pass. The failure stands."""
+    if earlier is None or not entry.is_check or earlier.start is not entry.start:
+        return False
+    return earlier.result.status in FINDINGS and entry.result.saved_case is None
 
 
 def began(start: Start) -> float:

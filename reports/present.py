@@ -3,18 +3,28 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from attnbench.reports.entries import standing_results
-from attnbench.reports.files import write_atomically
-from attnbench.reports.table import results_frame, to_csv
-from attnbench.reports.text import printable
-from attnbench.store import Run
+from attnbench.reports.page import charts_advice, render_page
+from attnbench.reports.report import Report, build_report
+from attnbench.reports.screen import Screen
+from attnbench.reports.table import to_csv
+from attnbench.reports.terminal import print_report
+from attnbench.store import Run, write_atomically
+
+CSV_NAME, PAGE_NAME = "results.csv", "report.html"
 
 
-def write_files(runs: Sequence[Run], folder: Path) -> None:
-    write_atomically(folder / "results.csv", to_csv(results_frame(standing_results(runs))).encode())
+def write_files(runs: Sequence[Run], folder: Path, *, baseline: str | None = None) -> Report:
+    report = build_report(runs, baseline)
+    write_atomically(folder / CSV_NAME, to_csv(report.frame))
+    write_atomically(folder / PAGE_NAME, render_page(report, folder))
+    return report
 
 
-def present(runs: Sequence[Run], folder: Path) -> None:
-    write_files(runs, folder)
-    frame = results_frame(standing_results(runs))
-    print(printable(frame[["impl", "seq_k", "status", "time_ms", "tflops", "error_ratio", "reason"]].to_string()))
+def present(runs: Sequence[Run], folder: Path, *, baseline: str | None = None) -> None:
+    report, screen = write_files(runs, folder, baseline=baseline), Screen()
+    print_report(report, screen)
+    screen.verbatim("")
+    for name in (CSV_NAME, PAGE_NAME):
+        screen.verbatim(f"Wrote {folder / name}")
+    if advice := charts_advice(report, folder):
+        screen.verbatim(advice, style="yellow")

@@ -80,7 +80,7 @@ def _row(entry: Entry, case_cells: dict[str, Any]) -> dict[str, Any]:
         "started": start.time,
     }
     if result.status != "ok":
-        return row
+        return row | {"first_call_ms": None}
     if memory := result.memory:
         row.update(peak_memory_bytes=memory.peak_bytes, memory_method=memory.method)
     if counters := result.counters:
@@ -99,7 +99,7 @@ def _timing_cells(entry: Entry, flops: int, min_bytes: int) -> dict[str, Any]:
         return {}
     tflops, tb_per_s = flops / time_ms / 1e9, min_bytes / time_ms / 1e9
     cells = {
-        **dict(timing),
+        **{name: value for name, value in timing if value is not None},
         "time_ms": time_ms,
         "tflops": tflops,
         "tb_per_s": tb_per_s,

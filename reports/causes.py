@@ -1,0 +1,111 @@
+"""The results that aren't `ok`, gathered by their cause."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from attnbench.records import FINDINGS
+from attnbench.reports.entries import Entry
+from attnbench.reports.text import counted, shell_command
+
+_UNKNOWN = "cause unknown"
+# Sizes, positions and addresses differ between cases of one fault. "fp16" is a word.
+_NUMBERS = re.compile(r"\b(0x[0-9a-f]+|\d[\d.,]*(e[+-]?\d+)?)")
+
+
+@dataclass(frozen=True)
+class Cause:
+    # The first is the best example: one that was saved, and the smallest.
+    entries: list[Entry]
+
+    @property
+    def example(self) -> Entry:
+        return self.entries[0]
+
+    @property
+    def cause(self) -> str:
+        diagnosis = self.example.result.diagnosis
+        return diagnosis.cause if diagnosis and diagnosis.cause else _UNKNOWN
+
+    @property
+    def title(self) -> str:
+        result = self.example.result
+        verb = {"wrong": "is wrong", "timeout": "timed out"}.get(result.status, result.status)
+        title = f"{result.impl} {verb} on {counted(len(self.entries), 'case')}"
+        # Without a diagnosis, as after a crash, the reason is the cause.
+        return f"{title}: {self.cause}" if result.diagnosis else title
+
+    @property
+    def facts(self) -> dict[str, str]:
+        result = self.example.result
+        where = result.diagnosis.where if result.diagnosis else ""
+        if result.diagnosis and result.diagnosis.tensor not in re.split(r"\W+", where):
+            where = f"{result.diagnosis.tensor}: {where}"
+        facts = {"case": self.example.case.label, "reason": result.reason, "where": where}
+        return {name: text for name, text in facts.items() if text}
+
+    @property
+    def reason(self) -> str:
+        """For results that were left out."""
+        result = self.example.result
+        varies = len({entry.result.reason for entry in self.entries}) > 1
+        return "out of memory" if result.status == "oom" else f"{result.reason}{' (and the like)' * varies}"
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    label: str
+    saved_case: Path | None
+    script: Path | None
+
+    @property
+    def command(self) -> str | None:
+        if self.saved_case is None:
+            return None
+        path = str(self.saved_case)
+        return shell_command(["attnbench", "replay", f"./{path}" if path.startswith("-") else path])
+
+
+def reproducers(cause: Cause) -> list[Reproducer]:
+    return [
+        Reproducer(entry.case.label, *(entry.folder / name if name else None for name in names))
+        for entry in cause.entries
+        if any(names := (entry.result.saved_case, entry.result.script))
+    ]
+
+
+def failures(entries: Sequence[Entry]) -> tuple[list[Cause], int]:
+    """Known causes first, then the commonest; and the number of failures that a search met on its way to those."""
+    failed = [entry for entry in entries if entry.result.status in FINDINGS]
+    shrunk = {entry.start.id for entry in failed if entry.start.job == "fuzz" and entry.result.saved_case}
+    shown = [entry for entry in failed if entry.result.saved_case or entry.start.id not in shrunk]
+    causes = sorted(_gather(shown), key=lambda cause: (cause.cause == _UNKNOWN, -len(cause.entries)))
+    return causes, len(failed) - len(shown)
+
+
+def omissions(entries: Sequence[Entry]) -> list[Cause]:
+    """What was declined, was unavailable or ran out of memory: by kernel, the commonest first."""
+    left_out = [entry for entry in entries if entry.result.status not in ("ok", *FINDINGS)]
+    order = {impl: place for place, impl in enumerate(Counter(entry.impl for entry in left_out))}
+    return sorted(_gather(left_out), key=lambda cause: (order[cause.example.impl], -len(cause.entries)))
+
+
+def _gather(entries: Sequence[Entry]) -> list[Cause]:
+    alike: dict[tuple[str, ...], list[Entry]] = {}
+    for entry in entries:
+        alike.setdefault((entry.device, entry.impl, entry.result.status, _signature(entry)), []).append(entry)
+    return [Cause(sorted(found, key=_unsuitability)) for found in alike.values()]
+
+
+def _signature(entry: Entry) -> str:
+    result = entry.result
+    if result.diagnosis:
+        return result.diagnosis.cause or f"unknown in {result.diagnosis.tensor}"
+    return "" if result.status == "oom" else _NUMBERS.sub("N", result.reason)
+
+
+def _unsuitability(entry: Entry) -> tuple[bool, int]:
+    problem = entry.case.problem
+    return entry.result.saved_case is None, problem.batch * problem.heads * problem.seq_q * problem.seq_k

@@ -1,0 +1,110 @@
+"""What a check of one kernel covered."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+from attnbench.case import Case
+from attnbench.declaration import FEATURE_KEYWORDS, FEATURES, DType
+from attnbench.problem import Pass
+from attnbench.records import FINDINGS, Status
+from attnbench.reports.entries import Entry
+from attnbench.reports.text import counted, listed
+
+_OUTCOMES: dict[Status, str] = {
+    "ok": "passed",
+    **dict.fromkeys(FINDINGS, "failed"),
+    "unsupported": "declined",
+    "oom": "not run",
+    "unavailable": "not run",
+}
+_KNOWN_ORDER = {name: place for place, name in enumerate(("plain", *FEATURES, *get_args(DType), *get_args(Pass)))}
+
+
+@dataclass(frozen=True)
+class Coverage:
+    impl: str
+    device: str
+    totals: Counter[str]
+    # By axis, then by value, the number of cases with each outcome. A case counts under each of its features.
+    matrix: dict[str, dict[str, Counter[str]]]
+    # By reason, the features that no case was run on.
+    untested: dict[str, list[str]]
+
+    @property
+    def outcomes(self) -> list[str]:
+        return ["passed", "failed", "declined", *(["not run"] if self.totals["not run"] else [])]
+
+    @property
+    def sentence(self) -> str:
+        passed, failed = self.totals["passed"], self.totals["failed"]
+        verdict = f"passed {'all ' * (passed > 1)}{counted(passed, 'case')} that it ran" if passed else "ran no case"
+        if failed:
+            verdict = f"failed {failed:,} of {counted(passed + failed, 'case')} that it ran"
+        if declined := self.totals["declined"]:
+            verdict += f", and declined {declined:,}"
+        if not_run := self.totals["not run"]:
+            verdict += f"; {not_run:,} could not run"
+        return f"On {self.device}, {self.impl} {verdict}."
+
+    @property
+    def gaps(self) -> list[str]:
+        return [f"Never tested, since {why}: {listed(features)}." for why, features in self.untested.items()]
+
+
+def coverage_of(entries: Sequence[Entry]) -> list[Coverage]:
+    by_kernel: dict[tuple[str, str], list[Entry]] = {}
+    for entry in entries:
+        if entry.is_check:
+            by_kernel.setdefault((entry.impl, entry.device), []).append(entry)
+    return [_coverage(found) for found in by_kernel.values()]
+
+
+def _coverage(entries: Sequence[Entry]) -> Coverage:
+    matrix: dict[str, dict[str, Counter[str]]] = {}
+    for entry in entries:
+        for axis, values in _place(entry.case).items():
+            for value in values:
+                matrix.setdefault(axis, {}).setdefault(value, Counter())[_OUTCOMES[entry.result.status]] += 1
+    for axis, rows in matrix.items():
+        matrix[axis] = {value: rows[value] for value in sorted(rows, key=lambda v: (_KNOWN_ORDER.get(v, 99), v))}
+    totals = Counter(_OUTCOMES[entry.result.status] for entry in entries)
+    return Coverage(entries[0].impl, entries[0].device, totals, matrix, _untested(entries, matrix["feature"]))
+
+
+def _place(case: Case) -> dict[str, set[str]]:
+    layouts = {layout for _, layout in case.inputs.layouts}
+    return {
+        "feature": set(case.features) or {"plain"},
+        "dtype": {case.problem.dtype},
+        "pass": {case.pass_},
+        "probe": {case.probe} if case.probe else set(),
+        "input family": {"captured" if case.inputs.captured else case.inputs.family},
+        "layout": layouts - {"contiguous"} or layouts,
+    }
+
+
+def _untested(entries: Sequence[Entry], by_feature: dict[str, Counter[str]]) -> dict[str, list[str]]:
+    # A replay is of one case, and claims nothing of the rest.
+    if all(entry.start.job == "replay" for entry in entries):
+        return {}
+    impl, start = entries[-1].impl, entries[-1].start
+    offered = next((info.features for info in start.kernels if info.name == impl), FEATURES)
+    untested: dict[str, list[str]] = {}
+    for feature in FEATURES:
+        counts = by_feature.get(feature, Counter())
+        if counts["passed"] or counts["failed"]:
+            continue
+        why, name = "it declined every such case" if counts["declined"] else "no case that ran has them", feature
+        if feature not in offered and feature in FEATURE_KEYWORDS:
+            why, name = "the kernel doesn't name their keywords", _with_keyword(feature)
+        elif feature not in offered:
+            why = "the kernel lacks them"
+        untested.setdefault(why, []).append(name)
+    return untested
+
+
+def _with_keyword(feature: str) -> str:
+    keyword = FEATURE_KEYWORDS[feature][0]
+    return feature if keyword == feature else f"{feature} ({keyword})"

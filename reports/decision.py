@@ -1,0 +1,157 @@
+"""Which kernel to use on a workload, and why not the others."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from attnbench.records import FINDINGS
+from attnbench.reports.entries import Entry, Standing
+from attnbench.reports.speed import TIE, Speed, weighted_speed
+from attnbench.reports.text import counted, figure, listed, times
+from attnbench.reports.workloads import Workload
+
+_REASONS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Rank:
+    # Kernels that tie share a place.
+    place: int
+    impl: str
+    # The sum over the cases of weight times median time.
+    weighted_ms: float
+    # How many times as fast the first kernel is; None for that kernel.
+    behind: Speed | None
+
+
+@dataclass(frozen=True)
+class Decision:
+    workload: Workload
+    sentence: str
+    ranking: list[Rank]
+    # Each kernel that isn't ranked, and why.
+    excluded: dict[str, str]
+    remarks: list[str]
+
+
+def decide(workload: Workload, standing: Standing) -> Decision:
+    wanted = [case_id for case_id, found in workload.cases.items() if any(e.group.weight for e in found.values())]
+    # A case that no sound kernel ran can't tell the kernels apart.
+    needed = [c for c in wanted if any(entry.impl not in workload.faults for entry in workload.fastest_first(c))]
+    weights = {c: max(workload.cases[c].values(), key=standing.order.__getitem__).group.weight for c in needed}
+    excluded = {impl: why for impl in workload.kernels if (why := _why_not(impl, workload, needed or wanted))}
+    ranking = _rank([impl for impl in workload.kernels if impl not in excluded], workload, weights) if needed else []
+    scope = counted(len(needed), "weighted case" if len(set(weights.values())) > 1 else "case")
+    if len(needed) < len(wanted):
+        scope = f"the {scope} (of {len(wanted):,}) that some kernel could run"
+    if ranking:
+        verdict = _choice(ranking, workload, weights, scope)
+    elif needed:
+        verdict = f"no one kernel runs {'all ' if len(needed) == len(wanted) else ''}{scope}: choose by shape"
+    elif workload.cases and not wanted:
+        verdict = "every case has a weight of 0, so no kernel is ranked"
+    else:
+        verdict = "no kernel was both right and timed, so none is ranked"
+    remarks = [*_alternatives(ranking, workload, weights), *_cautions(ranking, workload, standing)]
+    return Decision(workload, f"On {workload.device}, {verdict}.", ranking, excluded, remarks)
+
+
+def _why_not(impl: str, workload: Workload, needed: Sequence[str]) -> str:
+    if faults := workload.faults.get(impl):
+        statuses = Counter(entry.result.status for entry in faults)
+        return listed(f"{status} on {counted(count, 'case')}" for status, count in statuses.items())
+    found = (workload.cases[case_id].get(impl) for case_id in needed)
+    gaps = Counter(_gap(entry) for entry in found if not (entry and entry.timing))
+    shown = [f"{why} ({count:,} of {counted(len(needed), 'case')})" for why, count in gaps.most_common(_REASONS_SHOWN)]
+    if len(gaps) > _REASONS_SHOWN:
+        shown.append(counted(len(gaps) - _REASONS_SHOWN, "other reason"))
+    return "; ".join(shown)
+
+
+def _gap(entry: Entry | None) -> str:
+    if entry is None:
+        return "not run"
+    status = entry.result.status
+    return {"ok": "not timed", "oom": "out of memory"}.get(status) or entry.result.reason.rstrip(".") or status
+
+
+def _speed(impl: str, other: str, workload: Workload, weights: dict[str, float]) -> Speed:
+    return weighted_speed([(workload.cases[c][impl], workload.cases[c][other], w) for c, w in weights.items()])
+
+
+def _rank(kernels: Sequence[str], workload: Workload, weights: dict[str, float]) -> list[Rank]:
+    totals = {impl: sum(w * (workload.cases[c][impl].time_ms or 0) for c, w in weights.items()) for impl in kernels}
+    order = sorted(totals, key=totals.__getitem__)
+    ranking = [Rank(1, impl, totals[impl], None) for impl in order[:1]]
+    for place, impl in enumerate(order[1:], 2):
+        # Against the best of the place above, so that a chain of near ties doesn't become one tie.
+        above = ranking[ranking[-1].place - 1]
+        shared = not _speed(above.impl, impl, workload, weights).is_faster
+        behind = _speed(order[0], impl, workload, weights)
+        ranking.append(Rank(above.place if shared else place, impl, totals[impl], behind))
+    return ranking
+
+
+def _choice(ranking: Sequence[Rank], workload: Workload, weights: dict[str, float], scope: str) -> str:
+    best = [rank.impl for rank in ranking if rank.place == 1]
+    if len(ranking) == 1:
+        return f"use {best[0]}: it is the only kernel that is right and timed on {scope}, in {_ms(ranking[0])}"
+    rest = ranking[len(best) :]
+    rivals = [rank for rank in rest if rank is rest[0] or rank.impl == workload.baseline]
+    margins = " and ".join(f"{times(rank.behind.ratio)} as fast as {rank.impl}" for rank in rivals if rank.behind)
+    if len(best) == 1:
+        return f"use {best[0]}: over {scope} it is {margins}"
+    tie = f"{listed(best)} tie over {scope}"
+    if workload.baseline in best:
+        return f"{tie}: speed gives no reason to leave {workload.baseline}"
+    return f"{tie}; {best[0]} is {margins}" if margins else tie
+
+
+def _ms(rank: Rank) -> str:
+    return f"{figure(rank.weighted_ms)} ms"
+
+
+def _alternatives(ranking: Sequence[Rank], workload: Workload, weights: dict[str, float]) -> list[str]:
+    """What could be gained by using more than one kernel."""
+    if not ranking:
+        return []
+    leader, ranked = ranking[0].impl, {rank.impl for rank in ranking}
+    timed = {c: {e.impl: e for e in workload.fastest_first(c) if e.impl not in workload.faults} for c in weights}
+    remarks = []
+    for impl in workload.kernels:
+        own = {case_id: weight for case_id, weight in weights.items() if impl in timed[case_id]}
+        if own and impl not in ranked and (speed := _speed(impl, leader, workload, own)).is_faster:
+            remarks.append(f"{impl} is {times(speed.ratio)} as fast as {leader} on the {len(own):,} that it runs.")
+    mix = weighted_speed([(next(iter(timed[c].values())), timed[c][leader], w) for c, w in weights.items()])
+    if mix.is_faster:
+        remarks.append(f"The fastest kernel for each shape would be {times(mix.ratio)} as fast as {leader} alone.")
+    return remarks
+
+
+def _cautions(ranking: Sequence[Rank], workload: Workload, standing: Standing) -> list[str]:
+    entries, ranked = list(workload.entries()), {rank.impl for rank in ranking}
+    stale = Counter(entry.impl for entry in entries if entry in standing.stale)
+    cautions = [
+        f"Stale: {counted(count, 'result')} of {impl} came from an earlier build or environment. Sweep again."
+        for impl, count in stale.items()
+    ]
+    checks = (entry for entry in standing.entries if entry.is_check and entry.device == workload.device)
+    failed = Counter(entry.impl for entry in checks if entry.result.status in FINDINGS and entry.impl in ranked)
+    cautions += [f"{impl} failed {counted(n, 'check')} outside this workload." for impl, n in failed.items()]
+    if unpaired := [rank.impl for rank in ranking if rank.behind and not rank.behind.paired]:
+        cautions.append(
+            f"Some timings of {listed(unpaired)} are not paired with {ranking[0].impl}'s, so drift can pass for speed."
+        )
+    if len(methods := {entry.timing.method for entry in entries if entry.timing}) > 1:
+        cautions.append(f"The timings come from different methods: {'; '.join(sorted(methods))}.")
+    best = {rank.impl for rank in ranking if rank.place == 1}
+    starts = {entry.start.id: entry.start for entry in entries}.values()
+    classes = {info.name: info.precision for start in starts for info in start.kernels if info.name in best}
+    cautions += [
+        f"{impl} is judged by the looser {precision} precision class."
+        for impl, precision in classes.items()
+        if precision != "fused"
+    ]
+    if len({rank.place for rank in ranking}) < len(ranking):
+        cautions.append(f"A tie is a gap under {TIE:.0%}, or one that the samples can't tell from none.")
+    return cautions

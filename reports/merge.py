@@ -1,0 +1,61 @@
+"""Joins runs into one, which can be moved, rendered and merged like any other."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from attnbench.errors import UsageError
+from attnbench.frozen import digest
+from attnbench.records import Group, Result
+from attnbench.reports.entries import began
+from attnbench.store import Run, open_log, write_atomically
+
+
+def merge_runs(runs: Sequence[Run], folder: Path) -> Run:
+    """Add to the run in `folder` whatever it lacks of `runs`, saved failures included."""
+    starts = {start_id: start for run in runs for start_id, start in run.starts.items()}
+    with open_log(folder) as log:
+        if log.run.starts.keys() - starts.keys():
+            raise UsageError(f"{folder} holds another run. Name it too to merge into it, or choose another --out.")
+        for start in sorted(starts.values(), key=began):
+            if start.id not in log.run.starts:
+                log.append(start)
+        held = Counter(map(_identity, log.run.groups))
+        warnings = list(log.run.warnings)
+        for run in sorted(runs, key=lambda run: max(map(began, run.starts.values()))):
+            seen: Counter[tuple[str, ...]] = Counter()
+            for group in run.groups:
+                seen[identity := _identity(group)] += 1
+                if seen[identity] > held[identity]:
+                    held[identity] += 1
+                    results = [_with_files(result, run.folder, folder, group.start) for result in group.results]
+                    log.append(group.but(results=results))
+            warnings += run.warnings
+        log.run.warnings = warnings
+        return log.run
+
+
+def _identity(group: Group) -> tuple[str, ...]:
+    """One command may record a case more than once, so groups are counted, and not just looked up."""
+    return (group.start, group.case.id, *(result.impl for result in group.results))
+
+
+def _with_files(result: Result, source: Path, target: Path, start_id: str) -> Result:
+    names = {field: name for field in ("saved_case", "script") if (name := getattr(result, field))}
+    contents = {name: content for name in names.values() if (content := _read_inside(source, name)) is not None}
+    clash = any((target / name).exists() and _read_inside(target, name) != found for name, found in contents.items())
+    under = Path(f"run-{digest(start_id)}" if clash else "")
+    for name, content in contents.items():
+        write_atomically(target / under / name, content)
+    return result.but(**{field: str(under / name) if name in contents else None for field, name in names.items()})
+
+
+def _read_inside(folder: Path, name: str) -> bytes | None:
+    """A log may come from anywhere, so it can't name a file outside its own folder."""
+    path = folder / name
+    try:
+        if Path(name).is_absolute() or ".." in Path(name).parts or not path.resolve().is_relative_to(folder.resolve()):
+            return None
+        return path.read_bytes() if path.is_file() else None
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,124 @@
+"""A report as one HTML file that needs no network."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+from markupsafe import Markup
+
+from attnbench.measure.traffic import Traffic
+from attnbench.records import Start
+from attnbench.reports import text
+from attnbench.reports.causes import reproducers
+from attnbench.reports.page_data import kernels_of, page_data, traffic_models
+from attnbench.reports.report import Report
+from attnbench.reports.winners import winners_of
+
+# Okabe and Ito's colours, which people with any common colour blindness can tell apart. Markers differ too.
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#222222", "#8c8c8c")
+
+
+def charts_advice(report: Report, folder: Path) -> str | None:
+    """How to get the charts, if the page lacks them."""
+    if not _wants_charts(report) or _has_plotly():
+        return None
+    again = text.shell_command(["attnbench", "report", folder])
+    return f"The page has no charts, since plotly is missing. Get them with: pip install plotly && {again}"
+
+
+def render_page(report: Report, folder: Path) -> str:
+    """Links are relative to `folder`."""
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_printable,
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    filters: dict[str, Callable[..., Any]] = {
+        **{spell.__name__: spell for spell in (text.figure, text.times, text.counted, text.listed, text.shell_command)},
+        "link": lambda path: "./" + quote(os.fsencode(os.path.relpath(path, folder))),
+        "heat": _heat,
+    }
+    templates.filters.update(filters)
+    colours = {impl: _COLOURS[place % len(_COLOURS)] for place, impl in enumerate(kernels_of(report))}
+    models = traffic_models(report)
+    return templates.get_template("report.html").render(
+        report=report,
+        data={**page_data(report, models), "colours": list(colours.values())},
+        colours=colours,
+        has={name: bool(report.frame[name].notna().any()) for name in report.frame},
+        environments=_environments(report.standing.starts),
+        models=_models_by_method(report, models),
+        advice=charts_advice(report, folder),
+        plotly=_plotly_script() if _wants_charts(report) and _has_plotly() else None,
+        winners_of=winners_of,
+        reproducers=reproducers,
+        zip=zip,
+    )
+
+
+def _models_by_method(report: Report, models: Sequence[Traffic | None]) -> dict[str, list[str]]:
+    kernels: dict[str, set[str]] = {}
+    for entry, model in zip(report.standing.entries, models, strict=True):
+        if model:
+            kernels.setdefault(model.method, set()).add(entry.impl)
+    return {method: sorted(names) for method, names in kernels.items()}
+
+
+def _wants_charts(report: Report) -> bool:
+    return any(entry.timing or entry.result.accuracy for entry in report.standing.entries if not entry.is_check)
+
+
+def _has_plotly() -> bool:
+    return find_spec("plotly") is not None
+
+
+def _plotly_script() -> Markup:
+    from plotly.offline import get_plotlyjs
+
+    return Markup(get_plotlyjs())
+
+
+def _printable(value: object) -> object:
+    # Markup is ours, and already safe.
+    return value if isinstance(value, Markup) else text.printable(str(value))
+
+
+def _heat(ratio: float | None) -> str:
+    """The class of a heat map's cell: 0 within the budget, and one more for each factor of 4 beyond it."""
+    if ratio is None:
+        return "unchecked"
+    if not math.isfinite(ratio):
+        return "heat-nan"
+    return f"heat-{min(5, math.ceil(math.log(max(ratio, 1), 4)))}"
+
+
+def _environments(starts: list[Start]) -> dict[str, list[str]]:
+    """A row for each fact, with a column for each distinct environment."""
+    columns: dict[str, dict[str, str]] = {}
+    for start in starts:
+        found = start.environment
+        facts = {
+            "device": found.device,
+            "UUID": found.device_uuid,
+            "compute capability": found.capability,
+            "memory": text.size(found.memory_bytes),
+            "driver": found.driver,
+            "threads": str(found.threads),
+            "platform": found.platform,
+            **found.versions,
+        }
+        if roof := start.ceilings:
+            facts |= {f"{dtype} matmul": f"{text.figure(peak)} TFLOP/s" for dtype, peak in roof.matmul_tflops.items()}
+            facts |= {"copy": f"{text.figure(roof.copy_bytes_per_s / 1e12)} TB/s", "ceilings": roof.method}
+        columns.setdefault(found.model_dump_json(), {}).update((name, fact) for name, fact in facts.items() if fact)
+    names = dict.fromkeys(name for column in columns.values() for name in column)
+    return {name: [column.get(name, "") for column in columns.values()] for name in names}

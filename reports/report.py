@@ -1,0 +1,66 @@
+"""All that the terminal and the page say, worked out once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from attnbench.errors import UsageError, one_of
+from attnbench.reports.causes import Cause, failures, omissions
+from attnbench.reports.coverage import Coverage, coverage_of
+from attnbench.reports.decision import Decision, decide
+from attnbench.reports.entries import Standing, standing_results
+from attnbench.reports.series import Series, split_series
+from attnbench.reports.speedups import Means, case_speedups, mean_speedups
+from attnbench.reports.table import results_frame
+from attnbench.reports.workloads import Workload, split_workloads
+from attnbench.store import Run
+
+
+@dataclass(frozen=True)
+class Contest:
+    """How the kernels did on one workload."""
+
+    workload: Workload
+    decision: Decision
+    speedups: pd.DataFrame
+    means: list[Means]
+
+
+@dataclass(frozen=True)
+class Report:
+    standing: Standing
+    frame: pd.DataFrame
+    series: list[Series]
+    contests: list[Contest]
+    coverages: list[Coverage]
+    failures: list[Cause]
+    # Failures that a search met besides the shrunk ones.
+    unshrunk: int
+    omissions: list[Cause]
+
+    @property
+    def devices(self) -> list[str]:
+        return list(dict.fromkeys(start.environment.device for start in self.standing.starts))
+
+
+def check_baseline(baseline: str | None, runs: Sequence[Run]) -> None:
+    if baseline is None:
+        return
+    results = (result for run in runs for group in run.groups for result in group.results)
+    timed = dict.fromkeys(result.impl for result in results if result.status == "ok" and result.timing)
+    if not timed:
+        raise UsageError("--baseline needs a timed kernel, and nothing here was timed.")
+    one_of("timed kernel", baseline, timed)
+
+
+def build_report(runs: Sequence[Run], baseline: str | None = None) -> Report:
+    standing = standing_results(runs)
+    entries = standing.entries
+    contests = []
+    for workload in split_workloads(entries, baseline):
+        speedups = case_speedups(workload)
+        contests.append(Contest(workload, decide(workload, standing), speedups, mean_speedups(speedups, workload)))
+    series = split_series({entry.case_id: entry.case for entry in entries if not entry.is_check})
+    frame = results_frame(standing)
+    return Report(standing, frame, series, contests, coverage_of(entries), *failures(entries), omissions(entries))

@@ -1,0 +1,65 @@
+"""Prints prose and tables that fit 80 columns. Nothing printed is markup, and nothing is cut off."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.cells import cell_len
+from rich.columns import Columns
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from attnbench.reports.text import one_line
+
+_WIDTHS = (80, 120)
+# A cell's text, or its text and its style.
+Cell = str | tuple[str, str]
+
+
+class Screen:
+    def __init__(self) -> None:
+        self._console = Console(markup=False, emoji=False, highlight=False)
+        self._console.width = min(max(self._console.width, _WIDTHS[0]), _WIDTHS[1])
+
+    def heading(self, text: str, style: str = "bold") -> None:
+        self._console.line()
+        self.say(text, style=style)
+
+    def say(self, text: str, *, indent: int = 0, style: str = "") -> None:
+        """Wraps between words. A word that is too long, such as a path, is left to the terminal."""
+        lines: list[str] = []
+        for word in one_line(text).split(" "):
+            if lines and cell_len(lines[-1]) + 1 + cell_len(word) <= self._console.width:
+                lines[-1] += f" {word}"
+            else:
+                lines.append(" " * (indent + 2 if lines and indent else indent) + word)
+        for line in lines:
+            self.verbatim(line, style=style)
+
+    def verbatim(self, text: str, *, style: str = "") -> None:
+        """On one line, so that it can be pasted."""
+        self._console.print(Text(self._encodable(text), style=style), soft_wrap=True)
+
+    def table(self, headers: Sequence[str], rows: Iterable[Sequence[Cell]], *, names: int = 0) -> None:
+        """The column `names` folds where it must. The others hold figures, and stay whole."""
+        self._console.print(Padding.indent(self._table(headers, rows, names, gap=2), 2))
+
+    def side_by_side(self, tables: Iterable[tuple[Sequence[str], Iterable[Sequence[Cell]]]]) -> None:
+        self._console.print(Columns([self._table(*table, 0, gap=1) for table in tables], padding=(1, 3)))
+
+    def _table(self, headers: Sequence[str], rows: Iterable[Sequence[Cell]], names: int, gap: int) -> Table:
+        table = Table(box=None, padding=(0, 0, 0, gap), pad_edge=False)
+        for place, header in enumerate(headers):
+            justify = "left" if place == names else "right"
+            table.add_column(self._text((header, "dim")), justify=justify, no_wrap=place != names, overflow="fold")
+        for row in rows:
+            table.add_row(*map(self._text, row))
+        return table
+
+    def _text(self, cell: Cell) -> Text:
+        text, style = (cell, "") if isinstance(cell, str) else cell
+        return Text(self._encodable(text), style=style)
+
+    def _encodable(self, text: str) -> str:
+        encoding = self._console.encoding
+        return one_line(text).encode(encoding, "backslashreplace").decode(encoding)

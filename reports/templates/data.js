@@ -1,0 +1,39 @@
+// The results, and how their figures are spelt. Text reaches the page only as text nodes.
+
+const data = JSON.parse(document.getElementById("data").textContent);
+const results = data.columns.impl.map((_, index) => {
+  const row = {};
+  for (const name in data.columns) row[name] = data.columns[name][index];
+  return row;
+});
+
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+function groupBy(items, key) {
+  const groups = new Map();
+  for (const item of items) {
+    if (!groups.has(key(item))) groups.set(key(item), []);
+    groups.get(key(item)).push(item);
+  }
+  return groups;
+}
+
+function figure(value) {
+  if (!Number.isFinite(value) || value === 0) return String(value);
+  if (value < 1e-4 || value >= 1e7) return value.toExponential(2);
+  return value.toFixed(Math.max(0, 2 - Math.floor(Math.log10(value))));
+}
+
+function size(bytes) {
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
+  return `${Number(figure(bytes / 1024 ** power))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+const times = (ratio) => (ratio >= 0.1 && ratio < 100 ? ratio.toFixed(2) : figure(ratio)) + "x";
+const percent = (share) => `${Math.round(100 * share)}%`;
+const tokens = (count) => (count % 1024 ? String(count) : `${count / 1024}k`);
+const wordsOf = (input) => input.value.toLowerCase().split(/\s+/).filter(Boolean);

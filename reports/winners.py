@@ -1,0 +1,71 @@
+"""The fastest kernel at each length, and where the lead changes hands."""
+
+import math
+from dataclasses import dataclass, field
+
+from attnbench.reports.series import Series
+from attnbench.reports.speed import speed_of
+from attnbench.reports.text import length, listed, times
+from attnbench.reports.workloads import Workload
+
+
+@dataclass
+class Stretch:
+    """Consecutive lengths at each of which all of `winners` are fastest, or tie with the fastest."""
+
+    winners: list[str]
+    case_ids: list[str] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    # Over the fastest other kernel, where there is one.
+    leads: list[float] = field(default_factory=list)
+    # How it took over from the stretch before.
+    crossover: str = ""
+
+    @property
+    def span(self) -> str:
+        return " to ".join(dict.fromkeys(map(length, (self.lengths[0], self.lengths[-1]))))
+
+    @property
+    def lead(self) -> str:
+        if len(self.winners) > 1:
+            return "tie"
+        return " to ".join(dict.fromkeys(map(times, (min(self.leads), max(self.leads))))) if self.leads else "alone"
+
+
+def winners_of(series: Series, workload: Workload) -> list[Stretch]:
+    stretches: list[Stretch] = []
+    for case_id, case in series.cases.items():
+        if not (timed := workload.fastest_first(case_id)):
+            continue
+        tied = [entry.impl for entry in timed if entry is timed[0] or not speed_of(timed[0], entry).is_faster]
+        if stretches and (still := [impl for impl in stretches[-1].winners if impl in tied]):
+            stretches[-1].winners = still
+        else:
+            stretches.append(Stretch(tied))
+        stretches[-1].case_ids.append(case_id)
+        stretches[-1].lengths.append(case.problem.seq_k)
+    for before, stretch in zip([None, *stretches], stretches, strict=False):
+        for case_id in stretch.case_ids:
+            winner = workload.cases[case_id][stretch.winners[0]]
+            rivals = [entry for entry in workload.fastest_first(case_id) if entry is not winner]
+            stretch.leads += [speed_of(winner, rival).ratio for rival in rivals[:1]]
+        if before:
+            stretch.crossover = _crossover(before, stretch, workload)
+    return stretches
+
+
+def _crossover(before: Stretch, after: Stretch, workload: Workload) -> str:
+    short, long = before.lengths[-1], after.lengths[0]
+    old, new = before.winners[0], after.winners[0]
+    ratios = []
+    for case_id, tokens in ((before.case_ids[-1], short), (after.case_ids[0], long)):
+        timed = {entry.impl: entry for entry in workload.fastest_first(case_id)}
+        if absent := [impl for impl in (old, new) if impl not in timed]:
+            return f"{listed(absent)} has no time at {length(tokens)}"
+        ratios.append(math.log(speed_of(timed[new], timed[old]).ratio))
+    between = f"passes {old} between {length(short)} and {length(long)}"
+    if not ratios[0] < 0 < ratios[1]:
+        return between
+    # Where the straight line between the two ratios crosses 1, on logarithmic axes.
+    point = short * (long / short) ** (ratios[0] / (ratios[0] - ratios[1]))
+    return f"{between}, near {float(f'{point:.2g}'):,.0f}"

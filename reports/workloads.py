@@ -1,0 +1,66 @@
+"""The results that may be set against each other: one device model, one regime."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from attnbench.records import FINDINGS
+from attnbench.reports.entries import Entry
+
+# What most people run today, and so what a switch is measured from.
+_USUAL_BASELINES = ("fa2", "sdpa")
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    device: str
+    # None when nothing was timed.
+    regime: str | None
+    # By case id, then by kernel. Untimed results belong to every regime.
+    cases: dict[str, dict[str, Entry]]
+    kernels: list[str]
+    # The kernels that were wrong, crashed or hung on this device, with those results.
+    faults: dict[str, list[Entry]]
+    baseline: str | None
+
+    @property
+    def title(self) -> str:
+        return f"{self.device}, {self.regime} timing" if self.regime else self.device
+
+    def marked(self, impl: str) -> str:
+        """A kernel's name, with a warning if it failed on some other case."""
+        return f"{impl} (fails {len(self.faults[impl]):,})" if impl in self.faults else impl
+
+    def entries(self) -> Iterator[Entry]:
+        return (entry for by_kernel in self.cases.values() for entry in by_kernel.values())
+
+    def fastest_first(self, case_id: str) -> list[Entry]:
+        timed = (entry for entry in self.cases.get(case_id, {}).values() if entry.timing)
+        return sorted(timed, key=lambda entry: entry.time_ms or 0.0)
+
+
+def split_workloads(entries: Sequence[Entry], baseline: str | None) -> list[Workload]:
+    by_device: dict[str, list[Entry]] = {}
+    for entry in entries:
+        if not entry.is_check:
+            by_device.setdefault(entry.device, []).append(entry)
+    return [
+        _workload(device, regime, found, baseline)
+        for device, found in by_device.items()
+        for regime in list(dict.fromkeys(entry.timing.regime for entry in found if entry.timing)) or [None]
+    ]
+
+
+def _workload(device: str, regime: str | None, entries: Sequence[Entry], baseline: str | None) -> Workload:
+    timed = [entry for entry in entries if entry.timing and entry.timing.regime == regime]
+    elsewhere = {entry.case_id for entry in entries if entry.timing} - {entry.case_id for entry in timed}
+    cases: dict[str, dict[str, Entry]] = {}
+    faults: dict[str, list[Entry]] = {}
+    for entry in entries:
+        if entry.case_id not in elsewhere and (entry.timing is None or entry.timing.regime == regime):
+            cases.setdefault(entry.case_id, {})[entry.impl] = entry
+        if entry.result.status in FINDINGS:
+            faults.setdefault(entry.impl, []).append(entry)
+    kernels = list(dict.fromkeys(impl for by_kernel in cases.values() for impl in by_kernel))
+    with_times = {entry.impl for entry in timed}
+    choices = [baseline] if baseline else sorted((*_USUAL_BASELINES, *kernels), key=lambda impl: impl in faults)
+    return Workload(device, regime, cases, kernels, faults, next((c for c in choices if c in with_times), None))

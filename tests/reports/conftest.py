@@ -1,0 +1,116 @@
+"""Made-up logs, whose figures the tests choose."""
+
+import csv
+import itertools
+import random
+import sys
+
+import pytest
+
+from attnbench.case import Case, Inputs
+from attnbench.cli.app import main
+from attnbench.declaration import IMPLICIT_FEATURES
+from attnbench.measure.figures import Memory, Timing
+from attnbench.oracle.findings import Accuracy, Diagnosis, HeatMap
+from attnbench.problem import Problem
+from attnbench.records import Environment, Group, Result, Start
+from attnbench.registry import KernelInfo, KernelSpec
+from attnbench.reports.report import build_report
+from attnbench.store import LOG_NAME, Run
+
+
+class Script:
+    """Writes a run as a job would have."""
+
+    def __init__(self, folder, clock):
+        self.run = Run(folder)
+        self.folder = folder
+        self._clock = clock
+        self._noise = random.Random(0)
+
+    def start(self, job="sweep", device="H100", kernels=(), **fields):
+        tick = next(self._clock)
+        environment = Environment(
+            device_type="cuda", device=device, memory_bytes=2**36, threads=1, platform="Linux", versions={"torch": "2"}
+        )
+        features = ("causal", *IMPLICIT_FEATURES)
+        infos = [KernelInfo(name=n, spec=KernelSpec(name=n, target="m:f"), features=features) for n in kernels]
+        time = f"2026-01-01T00:{tick // 60:02}:{tick % 60:02}+00:00"
+        self.current = Start(id=f"s{tick}", time=time, job=job, environment=environment, kernels=infos, **fields)
+        self.run.add(self.current)
+        return self
+
+    @staticmethod
+    def case(seq=1024, *, pass_="fwd", inputs=None, probe=None, **problem):
+        shape = {"batch": 1, "heads": 2, "seq_q": seq, "head_dim": 64, "dtype": "bf16", **problem}
+        return Case(problem=Problem(**shape), pass_=pass_, inputs=inputs or Inputs(), probe=probe)
+
+    def timed(self, impl, ms, *, noise=0.0, regime="burst", blocks=None, **fields):
+        blocks = blocks or [[ms * (1 + self._noise.uniform(-noise, noise))] * 3 for _ in range(8)]
+        usual = {
+            "status": "ok",
+            "accuracy": Accuracy(error_ratio=0.5, row_ratio=0.25, checked_share=1, max_abs_error=0.01, rmse=0.001),
+            "timing": Timing(regime=regime, method="device events", blocks_ms=blocks),
+            "memory": Memory(peak_bytes=3 * 2**20, method="torch's allocator"),
+        }
+        return Result(impl=impl, **usual | fields)
+
+    @staticmethod
+    def wrong(impl, cause=None, *, where="rows 64 to 127", reason="out is 90 budgets off", **fields):
+        ratios = [[0.5, None], [90.0, float("inf")]]
+        heat = HeatMap(row_label="rows", column_label="heads", row_starts=[0, 64], column_starts=[0, 1], ratios=ratios)
+        accuracy = Accuracy(error_ratio=90, checked_share=1, max_abs_error=1, rmse=0.1)
+        diagnosis = Diagnosis(tensor="out", where=where, cause=cause, heat_map=heat)
+        return Result(impl=impl, status="wrong", reason=reason, accuracy=accuracy, diagnosis=diagnosis, **fields)
+
+    def add(self, case, *results, weight=1.0, **times):
+        """Each keyword is a kernel and its time."""
+        results += tuple(self.timed(impl, ms) for impl, ms in times.items())
+        self.run.add(Group(start=self.current.id, case=case, weight=weight, results=results))
+        return self
+
+    def save(self):
+        self.folder.mkdir(parents=True, exist_ok=True)
+        records = (*self.run.starts.values(), *self.run.groups)
+        (self.folder / LOG_NAME).write_text("".join(f"{r.model_dump_json(exclude_none=True)}\n" for r in records))
+        return self.folder
+
+    def report(self, baseline=None):
+        return build_report([self.run], baseline)
+
+
+@pytest.fixture
+def new_log(tmp_path):
+    clock = itertools.count()
+    return lambda name="run": Script(tmp_path / name, clock)
+
+
+@pytest.fixture
+def log(new_log):
+    return new_log()
+
+
+@pytest.fixture
+def report_command(monkeypatch, capsys, tmp_path):
+    """Runs `attnbench report` at 80 columns, and returns its status and all that it printed."""
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["attnbench", "report", *map(str, words)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def read_rows():
+    def read(folder):
+        with (folder / "results.csv").open(newline="", encoding="utf-8") as lines:
+            return list(csv.DictReader(lines))
+
+    return read
