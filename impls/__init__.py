@@ -8,7 +8,13 @@ _FUNCTIONS = {
     "fa2": "fa2:fa2",
     "sdpa-efficient": "sdpa:efficient",
     "cudnn": "sdpa:cudnn",
+    "flex": "flex:flex",
     "fa4": "fa4:fa4",
+    "fa3": "flash_packages:fa3",
+    "flash-attn": "flash_packages:flash_attn",
+    "flashinfer": "flash_infer:flashinfer",
+    "xformers": "fmha:xformers",
+    "sageattention": "sage:sageattention",
     "tensorized": "in_house:tensorized",
     "tensorized-off": "in_house:tensorized_off",
 }

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attnbench.declaration import register
-from attnbench.impls import forms
+from attnbench.impls import forms, plans
 from attnbench.impls.backends import needs_gpu, refuse_or_raise
 from attnbench.impls.forms import HALF, NO_WINDOW, Attended, Window
 
@@ -54,8 +54,8 @@ def fa2(
         else:
             raise NotImplementedError(f"it takes no paged KV cache in torch {torch.__version__}")
         q = q.flatten(0, 1)
-        cu_seqlens_q = forms.even_offsets(batch, max_seqlen_q, q.device)
-        cu_seqlens_k = forms.even_offsets(batch, max_seqlen_k, q.device)
+        cu_seqlens_q = plans.even_offsets(batch, max_seqlen_q, q.device)
+        cu_seqlens_k = plans.even_offsets(batch, max_seqlen_k, q.device)
     try:
         out, lse, *_ = _forward(
             q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, causal, False, **options

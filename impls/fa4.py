@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 
 from attnbench.declaration import register
-from attnbench.impls import forms
 from attnbench.impls.backends import needs_gpu, needs_package
 from attnbench.impls.forms import HALF, NO_WINDOW, Attended, Window
 
@@ -64,8 +63,6 @@ def fa4(
     }
     if cu_seqlens_q is None and cache_seqlens is None:
         out, lse = _backend().flash_attn_func(q, k, v, **options)
-    elif block_table is not None and forms.needs_gradient(q, k, v, sinks):
-        raise NotImplementedError("its backward takes no paged KV cache")
     else:
         out, lse = _backend().flash_attn_varlen_func(
             q,

@@ -1,6 +1,5 @@
 """Translations between calling forms that several implementations share."""
 
-import functools
 import math
 
 import torch
@@ -39,12 +38,6 @@ def flip_empty_rows(lse: Tensor) -> Tensor:
     return lse.masked_fill(lse == math.inf, -math.inf)
 
 
-@functools.lru_cache(maxsize=16)
-def even_offsets(batch: int, length: int, device: torch.device) -> Tensor:
-    """The `cu_seqlens` of sequences of one length."""
-    return torch.arange(batch + 1, dtype=torch.int32, device=device) * length
-
-
 def pad(packed: Tensor, cu_seqlens: Tensor, longest: int) -> Tensor:
     """(total, ...) as (batch, longest, ...), padded with zeros. Nothing here waits for the device."""
     rows = cu_seqlens[:-1, None] + torch.arange(max(longest, 1), device=packed.device)
@@ -54,9 +47,14 @@ def pad(packed: Tensor, cu_seqlens: Tensor, longest: int) -> Tensor:
 
 def pack(padded: Tensor, cu_seqlens: Tensor, total: int) -> Tensor:
     """The inverse of `pad`."""
-    rows = torch.arange(total, dtype=cu_seqlens.dtype, device=padded.device)
-    sequences = torch.searchsorted(cu_seqlens[1:-1].contiguous(), rows, right=True)
-    return padded[sequences, (rows - cu_seqlens[sequences]).clamp(max=padded.shape[1] - 1)]
+    sequence, row = _locate(cu_seqlens, total)
+    return padded[sequence, row.clamp(max=padded.shape[1] - 1)]
+
+
+def packed_diagonal(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """For each packed query, its sequence, and the key of that sequence on its bottom-right diagonal."""
+    sequence, row = _locate(cu_seqlens_q, total)
+    return sequence, row + (cu_seqlens_k.diff() - cu_seqlens_q.diff())[sequence]
 
 
 def pack_lse(lse: Tensor, cu_seqlens: Tensor, total: int) -> Tensor:
@@ -71,3 +69,10 @@ def read_cache(cache: Tensor, lengths: Tensor, block_table: Tensor | None) -> Te
         cache = cache[block_table.clamp(0, len(cache) - 1)].flatten(1, 2)
     unused = torch.arange(cache.shape[1], device=cache.device) >= lengths[:, None]
     return cache.masked_fill(unused[:, :, None, None], 0)
+
+
+def _locate(cu_seqlens: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """Each packed row's sequence, and its place in that sequence."""
+    rows = torch.arange(total, dtype=cu_seqlens.dtype, device=cu_seqlens.device)
+    sequence = torch.searchsorted(cu_seqlens[1:-1].contiguous(), rows, right=True)
+    return sequence, rows - cu_seqlens[sequence]

@@ -1,7 +1,6 @@
 """torch's `scaled_dot_product_attention`: its own choice of backend, and two backends on their own."""
 
 import functools
-import math
 import warnings
 from collections.abc import Callable
 
@@ -12,14 +11,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from attnbench.declaration import register
-from attnbench.impls import forms
+from attnbench.impls import forms, plans
 from attnbench.impls.backends import needs_gpu, refuse_or_raise
 from attnbench.impls.forms import HALF, NO_WINDOW, Attended, Window
 
 # The memory-efficient kernel's `custom_mask_type`.
 _UNMASKED, _BOTTOM_RIGHT = 0, 2
-# torch copies a mask whose rows don't start at multiples of this.
-_MASK_ALIGNMENT = 16
 
 
 @register("sdpa", layout="bhsd", dtypes=("fp32", *HALF))
@@ -87,27 +84,46 @@ def efficient(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     dropout_p: float = 0.0,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
     return_lse: bool = False,
 ) -> Attended:
     """PyTorch's memory-efficient attention, the CUTLASS kernel from xformers."""
+    if cu_seqlens_q is None or cu_seqlens_k is None:
+        lengths = [(q.shape[1], k.shape[1])]
+    else:
+        q, k, v = q[None], k[None], v[None]
+        lengths = list(zip(*(plans.lengths_in(plans.Contents(t)) for t in (cu_seqlens_q, cu_seqlens_k)), strict=True))
     heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    seq_q, seq_k = q.shape[1], k.shape[1]
-    # The kernel's own bottom-right mask needs a key for every row.
-    masked = bias is not None or mask is not None or window_size != NO_WINDOW or (causal and seq_q > seq_k)
+    left, right = forms.band(causal, window_size)
+    backward = forms.needs_gradient(q, k, v)
+    # The kernel's own mask is causal, needs a key for every row, and in torch takes a window only in forward.
+    own_causal = right == 0 and (left < 0 or not backward) and all(q_len <= k_len for q_len, k_len in lengths)
+    masked = bias is not None or mask is not None or not (own_causal or (left, right) == NO_WINDOW)
+    if masked and cu_seqlens_q is not None:
+        raise NotImplementedError("with packed sequences it takes only a causal mask that leaves no row empty")
     attn_mask, is_causal = _masking(*heads_first[:2], causal, window_size, bias, mask) if masked else (None, False)
     _require(can_use_efficient_attention, SDPAParams(*heads_first, attn_mask, dropout_p, is_causal, False))
     try:
         if masked:
             with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
                 return _call(*heads_first, attn_mask, dropout_p, is_causal, softmax_scale).transpose(1, 2)
-        mask_type, with_lse = _BOTTOM_RIGHT if causal else _UNMASKED, return_lse or forms.needs_gradient(q, k, v)
         out, lse, *_ = torch.ops.aten._efficient_attention_forward.default(
-            q, k, v, None, None, None, None, None, dropout_p, mask_type, with_lse, scale=softmax_scale
+            *(q, k, v, None, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p),
+            custom_mask_type=_BOTTOM_RIGHT if own_causal else _UNMASKED,
+            compute_log_sumexp=return_lse or backward,
+            scale=softmax_scale,
+            window_size=left + 1 if left >= 0 else None,
         )
     except RuntimeError as error:
         refuse_or_raise(error)
-    # The LSE's rows are padded to a multiple of 32.
-    return (out, lse[..., :seq_q]) if return_lse else out
+    # The LSE is (batch, heads, rows), padded to a multiple of 32 rows.
+    if cu_seqlens_q is None:
+        return (out, lse[..., : q.shape[1]]) if return_lse else out
+    out = out.squeeze(0)
+    return (out, forms.pack_lse(lse, cu_seqlens_q, len(out))) if return_lse else out
 
 
 def _call(
@@ -124,22 +140,7 @@ def _masking(
     seq_q, seq_k = q.shape[2], k.shape[2]
     if causal and window == NO_WINDOW and seq_q == seq_k and bias is None and mask is None:
         return None, True
-    left, right = forms.band(causal, window)
-    if 0 <= left < seq_k - 1 or 0 <= right < seq_q - 1:
-        hidden = _band_bias(seq_q, seq_k, (left, right), q.dtype, q.device)
-        bias = hidden if bias is None else bias + hidden
-    if bias is None or mask is None:
-        return mask if bias is None else bias, False
-    return bias.where(mask, -math.inf), False
-
-
-@functools.lru_cache(maxsize=2)
-def _band_bias(seq_q: int, seq_k: int, window: Window, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """0 inside the window and -inf outside. A boolean mask would be converted to this in every call."""
-    keys = torch.arange(seq_k, dtype=torch.int32, device=device)
-    diagonal = torch.arange(seq_k - seq_q, seq_k, dtype=torch.int32, device=device)
-    bias = torch.zeros(1, 1, seq_q, seq_k + -seq_k % _MASK_ALIGNMENT, dtype=dtype, device=device)[..., :seq_k]
-    return bias.masked_fill_(forms.outside(keys - diagonal[:, None], window), -math.inf)
+    return plans.one_mask(q, seq_q, seq_k, forms.band(causal, window), bias, mask), False
 
 
 @functools.lru_cache(maxsize=2)

@@ -1,0 +1,56 @@
+"""SageAttention 1 and 2, which round Q and K to 8 bits inside the call."""
+
+import functools
+from importlib import import_module
+from typing import Any, cast
+
+from torch import Tensor
+
+from attnbench.declaration import register
+from attnbench.impls.backends import needs_gpu, needs_package
+from attnbench.impls.forms import HALF, Attended
+from attnbench.impls.plans import Contents, lengths_in
+
+_INSTALL = "pip install sageattention, or build version 2 from github.com/thu-ml/SageAttention"
+
+
+@functools.cache
+def _backend() -> Any:
+    return import_module("sageattention")
+
+
+@register(
+    "sageattention",
+    precision="fp8",
+    dtypes=HALF,
+    lacks=["backward", "value-dim"],
+    unavailable=needs_package("sageattention", _INSTALL, _backend, needs_gpu((8, 0))),
+)
+def sageattention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int = 0,
+    max_seqlen_k: int = 0,
+    return_lse: bool = False,
+) -> Attended:
+    """SageAttention's 8-bit attention, with the kernel that it chooses for the GPU."""
+    if cu_seqlens_q is not None and cu_seqlens_k is not None:
+        if causal and lengths_in(Contents(cu_seqlens_q)) != lengths_in(Contents(cu_seqlens_k)):
+            raise NotImplementedError("its causal mask needs equal lengths")
+        lengths = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+        return cast(Tensor, _backend().sageattn_varlen(q, k, v, *lengths, is_causal=causal, sm_scale=softmax_scale))
+    # A single query sees every key.
+    causal = causal and q.shape[1] > 1
+    if causal and q.shape[1] != k.shape[1]:
+        raise NotImplementedError("its causal mask needs equal lengths")
+    # Version 1 ignores return_lse, and returns the output alone.
+    returned = _backend().sageattn(
+        q, k, v, tensor_layout="NHD", is_causal=causal, sm_scale=softmax_scale, return_lse=return_lse
+    )
+    return cast(Attended, returned)
