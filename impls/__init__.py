@@ -15,6 +15,7 @@ _FUNCTIONS = {
     "flashinfer": "flash_infer:flashinfer",
     "xformers": "fmha:xformers",
     "sageattention": "sage:sageattention",
+    "triton": "triton_example:attention",
     "tensorized": "in_house:tensorized",
     "tensorized-off": "in_house:tensorized_off",
 }
