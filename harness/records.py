@@ -6,7 +6,7 @@ from pydantic import Field
 
 from attnbench.case import Case
 from attnbench.frozen import Frozen
-from attnbench.measure.figures import Ceilings, Counters, Memory, Timing
+from attnbench.measure.figures import Ceilings, Counters, Memory, Terms, Timing
 from attnbench.oracle.findings import Accuracy, Diagnosis
 from attnbench.registry import KernelInfo
 
@@ -68,6 +68,8 @@ class Start(Frozen):
     # What was left out and why, and warnings.
     notes: tuple[str, ...] = ()
     ceilings: Ceilings | None = None
+    # A comparison's. Its `kernels` are A and B.
+    terms: Terms | None = None
 
 
 class Group(Frozen):

@@ -33,6 +33,10 @@ class Audit:
         self._dim = call.case.problem.head_dim
         # 1 where a channel is negated: those of q and k, then those of v and dO.
         self._signs = torch.zeros(self._dim + call.case.problem.value_dim, dtype=torch.int8, device=self._device)
+        self._groups = [
+            ([call.q, call.k], slice(self._dim)),
+            ([call.v] if call.dout is None else [call.v, call.dout], slice(self._dim, None)),
+        ]
         self._checksums = self._sum_inputs()
         self._first: Outputs | None = None
         self._oddest: Outputs | None = None
@@ -44,7 +48,12 @@ class Audit:
 
     def refresh(self) -> None:
         """Queued on the current stream: work that doesn't wait for that stream reads stale inputs."""
-        self._negate(torch.empty_like(self._signs).random_(2, generator=self._generator))
+        channels = torch.empty_like(self._signs).random_(2, generator=self._generator)
+        for tensors, span in self._groups:
+            if any(tensor.stride(-1) == 0 for tensor in tensors):
+                # Its channels share their memory, and so their sign.
+                channels[span] = channels[span][0].clone()
+        self._negate(channels)
 
     def check_inputs(self) -> None:
         self._negate(self._signs.clone())
@@ -64,10 +73,8 @@ class Audit:
 
     def check_results(self) -> None:
         case = self._call.case
-        if case.problem.dropout:
-            return
         quick = _QUICK_SCORES[self._device.type]
-        max_scores = None if self._distance > _SUSPICIOUS_DISTANCE else quick
+        max_scores = None if self._distance > _SUSPICIOUS_DISTANCE and not case.problem.dropout else quick
         precision = self._call.kernel.declaration.precision
         for outputs in filter(None, (self._oddest, self._first)):
             verdict = judge(
@@ -80,10 +87,9 @@ class Audit:
                 )
 
     def _negate(self, channels: Tensor) -> None:
-        call, scores, values = self._call, channels[: self._dim], channels[self._dim :]
-        for tensor, which in ((call.q, scores), (call.k, scores), (call.v, values), (call.dout, values)):
-            if tensor is not None:
-                _negate_in_place(tensor, which)
+        for tensors, span in self._groups:
+            for tensor in tensors:
+                _negate_in_place(tensor, channels[span])
         self._signs ^= channels
 
     def _sum_inputs(self) -> dict[str, int]:
@@ -114,7 +120,7 @@ def _sign_bits(channels: Tensor, like: Tensor) -> Tensor:
 def _negate_in_place(tensor: Tensor, channels: Tensor) -> None:
     # Through the sign bit, which is exact, and works for FP8.
     bits = _stored_bits(tensor)
-    bits ^= _sign_bits(channels, bits)
+    bits ^= _sign_bits(channels[: bits.shape[-1]], bits)
 
 
 def _negated(tensor: Tensor, channels: Tensor | None) -> Tensor:

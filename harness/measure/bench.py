@@ -1,7 +1,7 @@
 """The parent's side of timing: kernels take turns, and one that fails costs only its own row. Loads no torch."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -63,18 +63,10 @@ class _Room:
 class Bench:
     """Kernels share one worker. One that fails there is moved to its own, and is blamed only if it fails again."""
 
-    def __init__(
-        self,
-        device: str | None,
-        *,
-        timeout_s: float,
-        regime: Regime = "burst",
-        apart: Mapping[str, Worker] | None = None,
-    ) -> None:
-        """`apart` gives some kernels, by name, a worker of their own from the start, as under another Python."""
+    def __init__(self, device: str | None, *, timeout_s: float, regime: Regime = "burst") -> None:
         self._device, self._timeout_s, self._regime = device, timeout_s, regime
         self._shared = self._new_room()
-        self._rooms = {name: _Room(worker) for name, worker in (apart or {}).items()}
+        self._rooms: dict[str, _Room] = {}
         self._warnings: dict[str, None] = {}
         self._cases = 0
 
@@ -88,6 +80,11 @@ class Bench:
     def start(self) -> None:
         """Returns at once, so that the worker imports torch while others do."""
         self._shared.start()
+
+    def set_apart(self, name: str, worker: Worker) -> None:
+        """Time that kernel in `worker`, as under another Python. It still takes turns with the rest."""
+        self._rooms[name] = _Room(worker)
+        self._rooms[name].start()
 
     def measure(self, case: Case, passed: Sequence[Entry], *, pacing: Pacing = survey) -> list[Result]:
         """Add timing and memory to each result, or turn it into a failure. The kernels' names must differ."""
@@ -148,8 +145,7 @@ class Bench:
             while playing := pacing(tallies):
                 for seat in (seat for seat in next(order) if seat in playing):
                     began = time.perf_counter()
-                    tallies[seat].blocks.append(ask(seat, "take_turn"))
-                    tallies[seat].seconds += time.perf_counter() - began
+                    tallies[seat].add(ask(seat, "take_turn"), time.perf_counter() - began)
             self._look_for_neighbours()
             figures = [ask(seat, "finish") for seat in range(len(entries))]
         except _Failed:

@@ -2,18 +2,19 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from attnbench.call import Call
+from attnbench.call import BadResult, Call
 from attnbench.case import Case
 from attnbench.device import synchronize
+from attnbench.failures import result_of_error
 from attnbench.kernel import Kernel
 from attnbench.measure.audit import Audit
 from attnbench.measure.figures import Memory, Regime, Timing
@@ -22,6 +23,7 @@ from attnbench.measure.isolation import Cheat, Settings, isolated
 from attnbench.measure.memory import Kept, counting_kept, peak_memory
 from attnbench.measure.sustained import Stint, run_stint
 from attnbench.measure.timers import Lap, timer_for
+from attnbench.records import Result
 from attnbench.tensors import Values
 from attnbench.worker.stage import kernel_stage
 
@@ -35,6 +37,7 @@ _TAIL_MS, _TAIL_SHARE = 0.04, 0.02
 # Warm caches can make a call in a loop faster than a lone one, but not by this much.
 _LOOP_GAIN, _LOOP_GAIN_MS = 4.0, 0.05
 
+T = TypeVar("T")
 # What `Call.forward` and `Call.backward` returned.
 Returned = tuple[Any, tuple[Tensor | None, ...]]
 
@@ -48,11 +51,18 @@ class History:
 
 
 def timed_call(kernel: Kernel, case: Case, values: Values) -> Call:
-    """The call as a model would make it: without the LSE, which costs some kernels extra."""
-    call = Call(kernel, case, values)
-    if wants_lse := kernel.parameters.get("return_lse"):
-        call.keywords[wants_lse.name] = False
-    return call
+    """The call as a model would make it: without the LSE or a bias's gradient, which cost some kernels extra."""
+    return Call(kernel, case, values, lse=False, wanted=("q", "k", "v"))
+
+
+def attempt(step: Callable[[], T]) -> T | Result:
+    """A kernel's failure becomes a result, which has no name yet."""
+    try:
+        return step()
+    except (Cheat, BadResult) as error:
+        return Result(impl="", status="wrong", reason=str(error))
+    except (Exception, SystemExit) as error:
+        return result_of_error("", error, may_decline=False)
 
 
 class Contender:

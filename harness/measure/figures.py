@@ -56,3 +56,18 @@ class Ceilings(Frozen):
     matmul_tflops: dict[str, float]
     copy_bytes_per_s: float
     method: str
+
+
+class Terms(Frozen):
+    """What a comparison was asked. Its decision follows from these and the samples. Shares are fractions."""
+
+    min_effect: float = Field(ge=0, allow_inf_nan=False)
+    # That all the intervals hold at once.
+    confidence: float = Field(gt=0, lt=1)
+    cases: int = Field(ge=1)
+    # How many times the sampling may have looked at a case's interval.
+    looks: int = Field(default=1, ge=1)
+    # The gates: how much more B may take than A.
+    most_slowdown: float | None = None
+    most_memory: float | None = None
+    most_error: float | None = None

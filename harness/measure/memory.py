@@ -35,15 +35,21 @@ def counting_kept(kept: Kept, device: torch.device) -> Iterator[None]:
         yield
         return
     used, _ = _gauge(device)
-    inside, outside = torch.cuda.memory_allocated(), used() - torch.cuda.memory_reserved()
+    inside, outside = _allocated("current"), used() - torch.cuda.memory_reserved()
     yield
-    kept.inside = max(0, kept.inside + torch.cuda.memory_allocated() - inside)
+    kept.inside = max(0, kept.inside + _allocated("current") - inside)
     kept.outside = max(0, kept.outside + _resolved(used() - torch.cuda.memory_reserved() - outside))
 
 
 def peak_memory(call: Callable[[], object], device: torch.device, kept: Kept) -> Memory:
     """`call` must have run before, so that compiling and tuning don't count."""
     return _on_gpu(call, device, kept) if device.type == "cuda" else _on_cpu(call)
+
+
+def _allocated(when: str) -> int:
+    """As asked for: the size of the block that is handed out depends on what ran before."""
+    statistics = torch.cuda.memory_stats()
+    return int(statistics.get(f"requested_bytes.all.{when}") or statistics.get(f"allocated_bytes.all.{when}", 0))
 
 
 def _resolved(outside: int) -> int:
@@ -53,12 +59,12 @@ def _resolved(outside: int) -> int:
 def _on_gpu(call: Callable[[], object], device: torch.device, kept: Kept) -> Memory:
     used, source = _gauge(device)
     torch.cuda.reset_peak_memory_stats()
-    allocated, reserved, readings = torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), [used()]
+    allocated, reserved, readings = _allocated("current"), torch.cuda.memory_reserved(), [used()]
     with polling(lambda: readings.append(used()), _POLL_S):
         call()
         readings.append(used())
         torch.cuda.synchronize()
-    inside = kept.inside + torch.cuda.max_memory_allocated() - allocated
+    inside = kept.inside + _allocated("peak") - allocated
     growth = max(readings) - readings[0] - (torch.cuda.max_memory_reserved() - reserved)
     outside = kept.outside + _resolved(max(0, growth))
     return Memory(peak_bytes=inside + outside, outside_bytes=outside, method=f"torch's allocator, and {source}")

@@ -13,6 +13,10 @@ class Tally:
     # Wall time, with the rests and the checks.
     seconds: float = 0.0
 
+    def add(self, block: list[float], seconds: float) -> None:
+        self.blocks.append(block)
+        self.seconds += seconds
+
 
 # Given every kernel's tally, in order, names those that take part in the next round. Naming nobody ends the turns.
 Pacing = Callable[[Sequence[Tally]], Sequence[int]]

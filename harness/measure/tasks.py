@@ -1,17 +1,12 @@
 """What a `Bench` asks of a timing worker. A kernel's tasks answer with a `Result` when it fails."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 import torch
 
-from attnbench.call import BadResult
 from attnbench.case import Case
 from attnbench.device import is_poisoned, release_memory, uuid_of
-from attnbench.failures import result_of_error
 from attnbench.inputs.values import make_values
 from attnbench.kernel import Kernel, load
-from attnbench.measure.contender import Contender, History
+from attnbench.measure.contender import Contender, History, attempt
 from attnbench.measure.figures import Memory, Regime, Timing
 from attnbench.measure.isolation import Cheat, Settings, isolated
 from attnbench.measure.timers import timer_for
@@ -19,8 +14,6 @@ from attnbench.records import Result
 from attnbench.registry import KernelInfo, KernelSpec
 from attnbench.tensors import Values
 from attnbench.worker.stage import kernel_stage
-
-T = TypeVar("T")
 
 # By module: the settings that importing it left, or why it can't be trusted.
 _imports: dict[str, Settings | Cheat] = {}
@@ -48,15 +41,15 @@ def enter(device: torch.device, seat: int, info: KernelInfo, case: Case, regime:
         _contenders[seat] = Contender(kernel, case, _values[case], history, regime)
         _contenders[seat].warm_up()
 
-    return _attempt(warm_up)
+    return attempt(warm_up)
 
 
 def take_turn(device: torch.device, seat: int) -> Result | list[float]:
-    return _attempt(_contenders[seat].take_turn)
+    return attempt(_contenders[seat].take_turn)
 
 
 def finish(device: torch.device, seat: int) -> Result | tuple[Timing, Memory]:
-    return _attempt(_contenders.pop(seat).finish)
+    return attempt(_contenders.pop(seat).finish)
 
 
 def clear(device: torch.device) -> None:
@@ -80,12 +73,3 @@ def load_isolated(spec: KernelSpec) -> tuple[Kernel, History]:
         raise
     _imports.setdefault(module, dict(settings))
     return kernel, _histories.setdefault(spec.model_dump_json(), History(settings))
-
-
-def _attempt(step: Callable[[], T]) -> T | Result:
-    try:
-        return step()
-    except (Cheat, BadResult) as error:
-        return Result(impl="", status="wrong", reason=str(error))
-    except (Exception, SystemExit) as error:
-        return result_of_error("", error, may_decline=False)

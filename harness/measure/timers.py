@@ -46,6 +46,9 @@ class HostTimer:
         result = call()
         return Lap(result, (perf_counter() - start) * 1e3)
 
+    def flush(self) -> None:
+        """Empty a GPU's L2. The CPU's caches are left warm."""
+
     def rest(self, busy_ms: float) -> None:
         """Idle after `busy_ms` of work, so that the next turn doesn't pay for this one's power."""
 
@@ -70,9 +73,12 @@ class DeviceTimer(HostTimer):
         hold_ms = min(_LEAST_HOLD_MS + _HOLD_MARGIN * queue_ms, _HOLD_LIMIT_MS)
         torch.cuda._sleep(int(hold_ms * self._cycles_per_ms))
         prepare()
+        self.flush()
+        return self._lap(call, began)
+
+    def flush(self) -> None:
         # Flushing by writes would leave dirty lines for the kernel to evict.
         self._filler.sum()
-        return self._lap(call, began)
 
     def time_plainly(self, call: Callable[[], T]) -> Lap[T]:
         return self._lap(call, perf_counter())

@@ -1,0 +1,154 @@
+"""`attnbench compare`."""
+
+import math
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from attnbench import errors
+from attnbench.cli.grid import GridFlags
+from attnbench.cli.options import IMPL_HELP, KernelFlags, RunFlags
+from attnbench.errors import UsageError
+
+if TYPE_CHECKING:
+    from attnbench.suites.compare.asked import Asked
+    from attnbench.suites.compare.stored import Decision
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecisionFlags:
+    fail_if_slower: Annotated[str | None, Option(help="Fail if B is surely this much slower on a case: 3%.")] = None
+    fail_if_more_memory: Annotated[str | None, Option(help="Fail if B's peak memory is this much higher.")] = None
+    fail_if_more_error: Annotated[str | None, Option(help="Fail if B's RMSE is this much higher.")] = None
+    min_effect: Annotated[str | None, Option(help="Less than this is the same. 0.5% on a GPU, else 5%.")] = None
+    confidence: Annotated[str, Option(help="That all the intervals hold at once.")] = "95%"
+
+    def asked(self) -> "Asked":
+        from attnbench.suites.compare.asked import Asked, parse_share
+
+        given = {name: text for name, text in vars(self).items() if text is not None}
+        shares = {name: parse_share(f"--{name.replace('_', '-')}", text) for name, text in given.items()}
+        return Asked(
+            min_effect=shares.get("min_effect"),
+            confidence=shares["confidence"],
+            most_slowdown=shares.get("fail_if_slower"),
+            most_memory=shares.get("fail_if_more_memory"),
+            most_error=shares.get("fail_if_more_error"),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingFlags:
+    python: Annotated[list[str] | None, Option(help="An interpreter that has attnbench: A's, then B's.")] = None
+    seconds: Annotated[float, Option(help="The longest that one case is sampled for.")] = 5.0
+    regime: Annotated[str, Option(help="burst, or sustained to measure at the power limit.")] = "burst"
+
+
+def command(
+    a: Annotated[str, Argument(help=f"The baseline. {IMPL_HELP} Or a stored run.")],
+    b: Annotated[str | None, Argument(help="The candidate. Without it, A is a comparison to show again.")] = None,
+    *,
+    decision: DecisionFlags,
+    markdown: Annotated[Path | None, Option(help="Also write the decision here as Markdown; - for stdout.")] = None,
+    impl: Annotated[str | None, Option(help="With two runs: the kernel to compare, or A's,B's.")] = None,
+    sampling: SamplingFlags,
+    grid: GridFlags,
+    run: RunFlags,
+    kernel: KernelFlags,
+) -> None:
+    """Decide whether B is faster than A, slower, or the same.
+
+    Exit status: 1 if a kernel is wrong or a gate fails, and 3 if a gate can't decide.
+    """
+    from attnbench.store import read_run
+    from attnbench.suites.compare.stored import compare_runs, decision_of
+
+    asked, folder = decision.asked(), run.out
+    stored = [_is_run(name) for name in (a, b) if name is not None]
+    if not any(stored) and b is not None:
+        if impl is not None:
+            raise UsageError("--impl chooses among the kernels of two stored runs. A and B already name kernels.")
+        found, folder = _run_both(a, b, asked, sampling, grid, run, kernel)
+    elif not all(stored):
+        raise UsageError(f"Give two implementations or two stored runs: {b if stored[0] else a} is not a run.")
+    elif (sampling, grid, kernel, run) != (SamplingFlags(), GridFlags(), KernelFlags(), RunFlags(out=run.out)):
+        raise UsageError("Stored runs are already measured, so flags that choose cases or how to run them don't apply.")
+    elif b is not None:
+        impls = [name.strip() for name in (impl or "").split(",") if name.strip()]
+        found = compare_runs(read_run(Path(a)), read_run(Path(b)), asked, impls)
+    elif decision != DecisionFlags() or impl:
+        raise UsageError("A stored comparison was sampled for its own terms. For others, run it again.")
+    else:
+        found = decision_of(read_run(Path(a)))
+    raise Exit(_show(found, folder, markdown))
+
+
+def _is_run(name: str) -> bool:
+    """A folder that happens to share a kernel's name is no run, unless it holds a log."""
+    from attnbench.store import LOG_NAME
+
+    if name.endswith(".jsonl") or ("/" in name and ":" not in name and not name.endswith(".py")):
+        return True
+    return os.path.isfile(Path(name, LOG_NAME))  # noqa: PTH113 - Path.is_file raises on too long a name
+
+
+def _run_both(
+    a: str, b: str, asked: "Asked", sampling: SamplingFlags, grid: GridFlags, run: RunFlags, kernel: KernelFlags
+) -> tuple["Decision", Path]:
+    from attnbench.registry import resolve, resolve_all
+    from attnbench.reports.progress import show_progress
+    from attnbench.suites.compare.live import Duel, compare_live
+    from attnbench.suites.compare.stored import decision_of
+    from attnbench.suites.runs import new_folder
+
+    pythons = sampling.python or []
+    if len(pythons) not in (0, 2):
+        raise UsageError("Give --python twice: A's interpreter, and then B's.")
+    if not 0 < sampling.seconds < math.inf:
+        raise UsageError(f"--seconds must be a positive number, not {sampling.seconds:g}.")
+    regime = errors.one_of("regime", sampling.regime.lower(), ("burst", "sustained"))
+    specs = resolve(a, kernel.overrides()), resolve(b, kernel.overrides())
+    if all(spec.registered for spec in specs):
+        # It refuses flags that would describe nothing.
+        resolve_all([a], kernel.overrides())
+    duel = Duel(
+        specs=specs,
+        pythons=(pythons[0], pythons[1]) if pythons else (None, None),
+        request=grid.request(),
+        regime="burst" if regime == "burst" else "sustained",
+        seconds=sampling.seconds,
+    )
+    folder = run.out or new_folder("compare", b)
+    with show_progress() as observer:
+        stored = compare_live(duel, asked, run.settings(observer), folder)
+
+    # pandas is slow to import, and bad input should not wait for it.
+    from attnbench.reports.present import write_files
+
+    write_files([stored], folder)
+    return decision_of(stored), folder
+
+
+def _show(found: "Decision", folder: Path | None, markdown: Path | None) -> errors.Exit:
+    from attnbench.measure.comparison import exit_status
+    from attnbench.reports.comparison import print_comparisons, to_markdown
+    from attnbench.reports.text import printable
+    from attnbench.store import write_atomically
+
+    text = to_markdown(found.comparisons, found.device, found.notes)
+    if markdown == Path("-"):
+        sys.stdout.write(text)
+    else:
+        print_comparisons(found.comparisons, found.device, found.notes)
+        if markdown is not None:
+            write_atomically(markdown, text)
+    if folder is not None:
+        write_atomically(folder / "comparison.md", text)
+        print(printable(f"Saved in {folder}."), file=sys.stderr)
+    if (status := exit_status(found.comparisons)) == errors.Exit.USAGE:
+        raise UsageError("No case could be compared. The reasons are above.")
+    return status

@@ -1,0 +1,36 @@
+"""Verify and time one kernel in this process, for functions that no worker could import."""
+
+from time import perf_counter
+
+import torch
+
+from attnbench.case import Case
+from attnbench.device import release_memory
+from attnbench.inputs.values import make_values
+from attnbench.kernel import Kernel
+from attnbench.measure.contender import Contender, History, attempt
+from attnbench.measure.pacing import Tally, survey
+from attnbench.records import Result
+from attnbench.trial import run_trial
+
+
+def measure_here(kernel: Kernel, case: Case, device: torch.device, *, timed: bool = True) -> Result:
+    why_not = kernel.declaration.unavailable
+    if reason := why_not and why_not(device):
+        return Result(impl=kernel.info.name, status="unavailable", reason=reason)
+    verified = run_trial(kernel, case, device)
+    if verified.status != "ok" or not timed:
+        return verified
+
+    def measure() -> Result:
+        contender, tally = Contender(kernel, case, make_values(case, device), History(), "burst"), Tally()
+        contender.warm_up()
+        while survey([tally]):
+            began = perf_counter()
+            tally.add(contender.take_turn(), perf_counter() - began)
+        timing, memory = contender.finish()
+        return verified.but(timing=timing.but(first_call_ms=verified.first_call_ms), memory=memory)
+
+    result = attempt(measure).but(impl=verified.impl)
+    release_memory(device)
+    return result

@@ -1,0 +1,168 @@
+"""A comparison's decision, for the terminal and as Markdown."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from attnbench.measure.comparison import Comparison, Gate, Row
+from attnbench.measure.stats import Ratio
+from attnbench.records import FINDINGS
+from attnbench.reports.text import counted, figure, listed, one_line, size, times
+
+_HEADINGS = ("A ms", "B ms", "B's time", "interval", "B is", "memory A / B", "RMSE A / B")
+_STYLES = {"faster": "bold green", "slower": "bold red", "inconclusive": "yellow"}
+_GATE_NAMES = {"time": "slower", "memory": "more memory", "error": "more error"}
+_MOST_NAMED = 3
+# A pull request's comment has a limit on its length.
+_MOST_MARKDOWN_ROWS = 200
+
+
+def print_comparisons(comparisons: Sequence[Comparison], device: str, notes: Sequence[str]) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    for comparison in comparisons:
+        shared, labels = _labels(comparison.rows)
+        console.print(one_line(f"A: {comparison.a}   B: {comparison.b}"), style="bold")
+        console.print(one_line(", ".join(filter(None, (device, shared)))), soft_wrap=True)
+        figures = (Column(heading, justify="right", overflow="fold") for heading in _HEADINGS)
+        table = Table(Column("case", overflow="fold"), *figures, box=box.SIMPLE_HEAD, pad_edge=False)
+        for row, label in zip(comparison.rows, labels, strict=True):
+            table.add_row(*(Text(one_line(cell), _STYLES.get(cell, "")) for cell in (label, *_cells(row))))
+        console.print(table)
+        for line in _obstacles(comparison.rows, labels):
+            console.print(one_line(line), soft_wrap=True)
+        console.print(one_line(headline(comparison)), style="bold", soft_wrap=True)
+        for line in _details(comparison):
+            console.print(one_line(line), soft_wrap=True)
+        console.print()
+    for note in notes:
+        console.print(one_line(note), style="yellow", soft_wrap=True)
+
+
+def to_markdown(comparisons: Sequence[Comparison], device: str, notes: Sequence[str]) -> str:
+    lines = []
+    for comparison in comparisons:
+        shared, labels = _labels(comparison.rows)
+        lines += [f"### {_escaped(f'{comparison.b} (B) against {comparison.a} (A)')}", ""]
+        lines += [f"**{_escaped(headline(comparison))}**", ""]
+        lines += [*(f"- {_escaped(line)}" for line in _details(comparison)), ""]
+        lines += [_escaped(", ".join(filter(None, (device, shared)))), ""]
+        lines += [_table_row(("case", *_HEADINGS)), "|:--" + "|--:" * len(_HEADINGS) + "|"]
+        shown = list(zip(comparison.rows, labels, strict=True))
+        if len(shown) > _MOST_MARKDOWN_ROWS:
+            shown.sort(key=lambda item: -item[0].time.estimate if item[0].time else -math.inf)
+        lines += [*(_table_row((label, *_cells(row))) for row, label in shown[:_MOST_MARKDOWN_ROWS]), ""]
+        if len(shown) > _MOST_MARKDOWN_ROWS:
+            lines += [f"These are B's {_MOST_MARKDOWN_ROWS} worst of {len(shown):,} cases.", ""]
+        lines += [*(f"- {_escaped(line)}" for line in _obstacles(comparison.rows, labels)), ""]
+    lines += [f"> {_escaped(note)}\n" for note in notes]
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).rstrip() + "\n"
+
+
+def headline(comparison: Comparison) -> str:
+    """The decision, in a sentence."""
+    a, b, rows, ratio = comparison.a, comparison.b, comparison.rows, comparison.time
+    failures = []
+    for name, results in ((a, [row.pair.a for row in rows]), (b, [row.pair.b for row in rows])):
+        if counts := Counter(result.status for result in results if result and result.status in FINDINGS):
+            failures.append(f"{name} has {listed(f'{count} {status}' for status, count in counts.items())}")
+    if failures:
+        return f"Not ranked: {listed(failures)} of {counted(len(rows), 'case')}."
+    if ratio is None:
+        return "No case could be compared."
+    change = f"{_change(ratio.estimate)} ({_interval(ratio)})"
+    margin = _percent(comparison.terms.min_effect)
+    return {
+        "faster": f"{b} is faster than {a}: {times(1 / ratio.estimate)} the speed, a change in time of {change}.",
+        "slower": f"{b} is slower than {a}: a change in time of {change}.",
+        "same": f"{b} is the same as {a}, within {margin}: a change in time of {change}.",
+    }.get(str(comparison.speed), f"Inconclusive: {b} takes {change} against {a}, and the minimum effect is {margin}.")
+
+
+def _details(comparison: Comparison) -> Iterator[str]:
+    rows, terms = comparison.rows, comparison.terms
+    speeds = Counter(row.speed or "not compared" for row in rows)
+    weighted = "weighted " if len({row.pair.weight for row in rows}) > 1 else ""
+    tally = f"Cases: {', '.join(f'{count} {speed}' for speed, count in speeds.most_common())}."
+    yield tally + (f" The decision is on the {weighted}total time of those compared." if comparison.time else "")
+    for what in ("memory", "error"):
+        if ratios := [ratio for row in rows if (ratio := getattr(row, what)) is not None]:
+            span = " to ".join(dict.fromkeys((times(min(ratios)), times(max(ratios)))))
+            yield f"B's {'peak memory' if what == 'memory' else 'RMSE'} is {span} A's."
+    if any(row.time for row in rows):
+        yield (
+            f"The intervals hold together with {_percent(terms.confidence)} confidence. "
+            f"The minimum effect is {_percent(terms.min_effect)}."
+        )
+    yield from map(_gate_line, comparison.gates)
+
+
+def _gate_line(gate: Gate) -> str:
+    title = f"Gate, at most {_percent(gate.limit)} {_GATE_NAMES[gate.what]}: {gate.outcome}"
+    if gate.failed:
+        named = [row.pair.case.label for row in gate.failed[:_MOST_NAMED]] + ["..."] * (len(gate.failed) > _MOST_NAMED)
+        return f"{title} on {counted(len(gate.failed), 'case')} ({'; '.join(named)})."
+    return f"{title} on {counted(gate.undecided, 'case')}." if gate.undecided else f"{title}."
+
+
+def _labels(rows: Sequence[Row]) -> tuple[str, list[str]]:
+    """The words that all the cases share, and those that tell each apart."""
+    words = [row.pair.case.label.split(" ") for row in rows]
+    shared = [word for word in words[0] if all(word in others for others in words)] if len(rows) > 1 else []
+    labels = [" ".join(word for word in own if word not in shared) or "plain" for own in words]
+    if len({row.pair.weight for row in rows}) > 1:
+        labels = [f"{label} weight={row.pair.weight:g}" for row, label in zip(rows, labels, strict=True)]
+    return " ".join(shared), labels
+
+
+def _cells(row: Row) -> list[str]:
+    sides = [result if result and result.status == "ok" else None for result in (row.pair.a, row.pair.b)]
+    durations = [
+        figure(right.timing.time_ms) if right and right.timing else result.status if result and not right else "-"
+        for result, right in zip((row.pair.a, row.pair.b), sides, strict=True)
+    ]
+    decision = [_change(row.time.estimate), _interval(row.time), str(row.speed)] if row.time else ["-"] * 3
+    memory = " / ".join(size(result.memory.peak_bytes) if result and result.memory else "-" for result in sides)
+    error = " / ".join(f"{result.accuracy.rmse:.1e}" if result and result.accuracy else "-" for result in sides)
+    return [*durations, *decision, memory, error]
+
+
+def _obstacles(rows: Sequence[Row], labels: Sequence[str]) -> Iterator[str]:
+    """One line for each distinct reason."""
+    cases: dict[str, list[str]] = {}
+    for row, label in zip(rows, labels, strict=True):
+        if row.obstacle:
+            cases.setdefault(row.obstacle, []).append(label)
+    for obstacle, own in list(cases.items())[:_MOST_MARKDOWN_ROWS]:
+        yield f"{own[0] if len(own) == 1 else counted(len(own), 'case')}: {obstacle}"
+
+
+def _change(ratio: float) -> str:
+    percent = 100 * (ratio - 1)
+    return f"{percent:+.{2 if abs(percent) < 10 else 1 if abs(percent) < 1000 else 0}f}%"
+
+
+def _interval(ratio: Ratio) -> str:
+    return f"{_change(ratio.low)} to {_change(ratio.high)}" if math.isfinite(ratio.high) else "too few samples"
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:g}%"
+
+
+def _table_row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(map(_escaped, cells))} |"
+
+
+def _escaped(text: str) -> str:
+    """No name or reason may become markup, a link or a mention."""
+    plain = re.sub(r"[\\`*_\[\]<>|~$&#!]", r"\\\g<0>", one_line(text))
+    # A word joiner, which takes no room.
+    return re.sub(r"@|:(?=//)|(?<=www)(?=\.)", "\\g<0>&#8288;", plain)

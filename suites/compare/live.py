@@ -1,0 +1,93 @@
+"""Compare two implementations: verify each apart, then time them in turns."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from attnbench.case import Case
+from attnbench.errors import UsageError
+from attnbench.measure.bench import Bench
+from attnbench.measure.figures import Regime
+from attnbench.measure.pacing import Pacing
+from attnbench.records import Environment, Group, Result
+from attnbench.registry import KernelSpec
+from attnbench.store import Run, open_log
+from attnbench.suites.compare.asked import Asked
+from attnbench.suites.compare.sampling import LOOKS, until_decided
+from attnbench.suites.compare.stored import differences
+from attnbench.suites.runs import Settings, start_record
+from attnbench.suites.sweep.grid import Request, plan
+from attnbench.worker.handle import Worker
+from attnbench.worker.runner import Runner, environment_of, open_runners
+
+
+@dataclass(frozen=True, kw_only=True)
+class Duel:
+    specs: tuple[KernelSpec, KernelSpec]
+    # Each side's interpreter. None is this one.
+    pythons: tuple[str | None, str | None] = (None, None)
+    request: Request
+    regime: Regime = "burst"
+    # The longest that one case is sampled for.
+    seconds: float
+
+
+def compare_live(duel: Duel, asked: Asked, settings: Settings, folder: Path) -> Run:
+    observer = settings.observer
+    observer.begin("Loading kernels", None)
+    with ExitStack() as stack:
+        bench, runners = _open_sides(duel, settings, stack)
+        environment, other = (environment_of(runner.worker) for runner in runners)
+        _require_one_device(environment, other)
+        workload = plan(duel.request, environment, seed=settings.seed)
+        terms = asked.terms(environment.device_type, cases=len(workload.cases), looks=LOOKS)
+        notes = [*workload.notes, *differences(environment, other), *bench.warnings()]
+        start = start_record("compare", settings, environment, [runner.info for runner in runners], notes=notes)
+        log = stack.enter_context(open_log(folder))
+        log.append(start := start.but(terms=terms))
+        observer.begin("Compare", len(workload.cases))
+        for case, weight in workload.cases.items():
+            observer.working_on(case.label)
+            results = _run_case(case, runners, bench, until_decided(terms, duel.seconds))
+            log.append(group := Group(start=start.id, case=case, weight=weight, results=results))
+            observer.advance(group)
+        if late := [warning for warning in bench.warnings() if warning not in notes]:
+            log.append(start.but(notes=(*notes, *late)))
+        return log.run
+
+
+def _open_sides(duel: Duel, settings: Settings, stack: ExitStack) -> tuple[Bench, list[Runner]]:
+    device, timeout_s = settings.device, settings.timeout_s
+    bench = stack.enter_context(Bench(device, timeout_s=timeout_s, regime=duel.regime))
+    if duel.pythons == (None, None):
+        bench.start()
+        runners = stack.enter_context(open_runners(duel.specs, device, timeout_s=timeout_s))
+    else:
+        runners = []
+        for spec, python in zip(duel.specs, duel.pythons, strict=True):
+            runners += stack.enter_context(open_runners([spec], device, timeout_s=timeout_s, python=python))
+    for runner in runners:
+        if runner.info.unavailable:
+            # An interpreter that lacks attnbench has a clearer complaint of its own.
+            environment_of(runner.worker)
+        runner.require()
+    if runners[0].info.name == runners[1].info.name:
+        for runner, side in zip(runners, "AB", strict=True):
+            runner.info = runner.info.but(name=f"{runner.info.name} ({side})")
+    for runner, python in zip(runners, duel.pythons, strict=True):
+        if python is not None:
+            bench.set_apart(runner.info.name, Worker(device, timeout_s=timeout_s, python=python))
+    return bench, runners
+
+
+def _require_one_device(a: Environment, b: Environment) -> None:
+    if (a.device, a.device_uuid) != (b.device, b.device_uuid):
+        raise UsageError(f"A's Python runs on {a.device}, and B's on {b.device}. Choose one with --device.")
+
+
+def _run_case(case: Case, runners: Sequence[Runner], bench: Bench, pacing: Pacing) -> tuple[Result, ...]:
+    checked = [(runner.info, runner.check(case, shares_device=True)) for runner in runners]
+    passed = [(info, result) for info, result in checked if result.status == "ok"]
+    timed = {result.impl: result for result in bench.measure(case, passed, pacing=pacing)}
+    return tuple(timed.get(info.name, result) for info, result in checked)
