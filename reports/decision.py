@@ -53,7 +53,8 @@ def decide(workload: Workload, standing: Standing) -> Decision:
     else:
         verdict = "no kernel was both right and timed, so none is ranked"
     remarks = [*_alternatives(ranking, workload, weights), *_cautions(ranking, workload, standing)]
-    return Decision(workload, f"On {workload.device}, {verdict}.", ranking, excluded, remarks)
+    place = f"{workload.device} ({workload.regime} timing)" if workload.has_twin else workload.device
+    return Decision(workload, f"On {place}, {verdict}.", ranking, excluded, remarks)
 
 
 def _why_not(impl: str, workload: Workload, needed: Sequence[str]) -> str:
@@ -121,7 +122,8 @@ def _alternatives(ranking: Sequence[Rank], workload: Workload, weights: dict[str
     for impl in workload.kernels:
         own = {case_id: weight for case_id, weight in weights.items() if impl in timed[case_id]}
         if own and impl not in ranked and (speed := _speed(impl, leader, workload, own)).is_faster:
-            remarks.append(f"{impl} is {times(speed.ratio)} as fast as {leader} on the {len(own):,} that it runs.")
+            cases = counted(len(own), "case")
+            remarks.append(f"{impl} is {times(speed.ratio)} as fast as {leader} on the {cases} that it runs.")
     mix = weighted_speed([(next(iter(timed[c].values())), timed[c][leader], w) for c, w in weights.items()])
     if mix.is_faster:
         remarks.append(f"The fastest kernel for each shape would be {times(mix.ratio)} as fast as {leader} alone.")

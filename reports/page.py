@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -78,13 +78,15 @@ def _wants_charts(report: Report) -> bool:
 
 
 def _has_plotly() -> bool:
-    return find_spec("plotly") is not None
+    try:
+        import_module("plotly.offline")
+    except ImportError:
+        return False
+    return True
 
 
 def _plotly_script() -> Markup:
-    from plotly.offline import get_plotlyjs
-
-    return Markup(get_plotlyjs())
+    return Markup(import_module("plotly.offline").get_plotlyjs())
 
 
 def _printable(value: object) -> object:

@@ -64,9 +64,10 @@ def traffic_models(report: Report) -> list[Traffic | None]:
 
 
 def kernels_of(report: Report) -> list[str]:
-    """The kernels that ran, in the order that gives each its colour."""
-    entries = report.standing.entries
-    return list(dict.fromkeys(entry.impl for entry in entries if entry.was_attempted and not entry.is_check))
+    """The kernels that ran, fastest first, so that the closest rivals get the clearest colours."""
+    by_speed = [impl for contest in report.contests for means in contest.means[-1:] for impl in means.ratios.index]
+    ran = [entry.impl for entry in report.standing.entries if entry.was_attempted and not entry.is_check]
+    return list(dict.fromkeys([*by_speed, *ran]))
 
 
 def _plain(value: Any) -> Any:

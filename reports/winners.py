@@ -18,8 +18,16 @@ class Stretch:
     lengths: list[int] = field(default_factory=list)
     # Over the fastest other kernel, where there is one.
     leads: list[float] = field(default_factory=list)
+    # The lengths at which each other kernel ties with the fastest.
+    ties: dict[str, list[int]] = field(default_factory=dict)
     # How it took over from the stretch before.
     crossover: str = ""
+
+    @property
+    def remarks(self) -> list[str]:
+        others = {impl: lengths for impl, lengths in self.ties.items() if impl not in self.winners}
+        ties = [f"{impl} ties at {listed(map(length, lengths))}" for impl, lengths in others.items()]
+        return [self.crossover, *ties] if self.crossover else ties
 
     @property
     def span(self) -> str:
@@ -44,6 +52,8 @@ def winners_of(series: Series, workload: Workload) -> list[Stretch]:
             stretches.append(Stretch(tied))
         stretches[-1].case_ids.append(case_id)
         stretches[-1].lengths.append(case.problem.seq_k)
+        for impl in tied:
+            stretches[-1].ties.setdefault(impl, []).append(case.problem.seq_k)
     for before, stretch in zip([None, *stretches], stretches, strict=False):
         for case_id in stretch.case_ids:
             winner = workload.cases[case_id][stretch.winners[0]]

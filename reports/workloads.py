@@ -21,6 +21,8 @@ class Workload:
     # The kernels that were wrong, crashed or hung on this device, with those results.
     faults: dict[str, list[Entry]]
     baseline: str | None
+    # Whether the device has timings in another regime too.
+    has_twin: bool
 
     @property
     def title(self) -> str:
@@ -63,4 +65,6 @@ def _workload(device: str, regime: str | None, entries: Sequence[Entry], baselin
     kernels = list(dict.fromkeys(impl for by_kernel in cases.values() for impl in by_kernel))
     with_times = {entry.impl for entry in timed}
     choices = [baseline] if baseline else sorted((*_USUAL_BASELINES, *kernels), key=lambda impl: impl in faults)
-    return Workload(device, regime, cases, kernels, faults, next((c for c in choices if c in with_times), None))
+    chosen = next((impl for impl in choices if impl in with_times), None)
+    has_twin = any(entry.timing and entry.timing.regime != regime for entry in entries)
+    return Workload(device, regime, cases, kernels, faults, chosen, has_twin)

@@ -11,7 +11,8 @@ const GREY = "#5c6775";
 
 // Plotly reads its labels as markup.
 const label = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-const byKernel = (rows) => [...groupBy(rows, (row) => row.impl)];
+const byKernel = (rows) =>
+  [...groupBy(rows, (row) => row.impl)].sort(([a], [b]) => data.kernels.indexOf(a) - data.kernels.indexOf(b));
 const lengthsOf = (rows) => [...new Set(rows.map((row) => row.seq_k))].sort((a, b) => a - b);
 const geometricMean = (values) => Math.exp(values.reduce((sum, value) => sum + Math.log(value), 0) / values.length);
 const extent = (values) => values.reduce(([low, high], v) => [Math.min(low, v), Math.max(high, v)], [Infinity, -Infinity]);
@@ -54,7 +55,7 @@ function againstLength({ name, unit, of, spell = figure, log = false, modelled =
   const usable = (value) => Number.isFinite(value) && (value > 0 || !log);
   const valueOf = (row) => of(row, data.series[row.series]);
   const hover = (row) =>
-    `${label(row.impl)} at ${tokens(row.seq_k)}: ${spell(valueOf(row))}` +
+    `${label(row.impl)}: ${spell(valueOf(row))}` +
     (modelled(row) ? ", modelled" : "") + (row.status === "ok" ? "" : `, ${row.status}`) + (row.stale ? ", stale" : "");
 
   function line([impl, rows]) {
@@ -63,7 +64,10 @@ function againstLength({ name, unit, of, spell = figure, log = false, modelled =
     return {
       x: rows.map((row) => row.seq_k), y: rows.map(valueOf), hovertext: rows.map(hover), name: label(impl),
       mode: "lines+markers", line: { color, width: 2, dash: rows.some(modelled) ? "dash" : "solid" },
-      marker: { color, size: rows.map((row) => (row.status === "ok" ? 7 : 12)), symbol: rows.map(marker) },
+      marker: {
+        color, symbol: rows.map(marker), size: rows.map((row) => (row.status === "ok" ? 6.5 : 12)),
+        opacity: 1, line: { color, width: 1 },
+      },
     };
   }
 
@@ -75,10 +79,11 @@ function againstLength({ name, unit, of, spell = figure, log = false, modelled =
     const scale = log ? logAxis(title, values, tick) : { title, range: [0, 1.08 * extent(values)[1] || 1] };
     const least = { mode: "lines", line: { color: GREY, width: 1.5, dash: "dot" } };
     if (lengthsOf(peers).length > 1) {
-      const traces = byKernel(rows).map(line);
+      const traces = byKernel(rows).map(line).reverse();
       if (floor) traces.unshift({ ...least, x: rows.map((row) => row.seq_k), y: rows.map(floor) });
-      return plot(target, traces, lengthAxis(peers), scale);
+      return plot(target, traces, lengthAxis(peers), scale, { hovermode: "x unified", legend: { traceorder: "reversed" } });
     }
+    rows = byKernel(rows).map(([, [only]]) => only);
     const y = rows.map((_, index) => index);
     const bars = {
       type: "bar", orientation: "h", x: rows.map(valueOf), y, hovertext: rows.map(hover),
@@ -94,7 +99,7 @@ function againstLength({ name, unit, of, spell = figure, log = false, modelled =
 function speedups(name, column, against) {
   function cell(row) {
     const ratio = row?.[column];
-    if (!ratio) return element("td", { className: "none" }, ["oom", "wrong", "crashed", "timeout"].includes(row?.status) ? row.status : "–");
+    if (!ratio) return element("td", { className: row?.status ?? "" }, ["oom", "wrong", "crashed", "timeout"].includes(row?.status) ? row.status : "–");
     const strength = Math.min(1, Math.abs(Math.log2(ratio)) / 1.5) ** 0.75;
     const made = element("td", {}, ratio < 0.1 ? ratio.toPrecision(2) : times(ratio).slice(0, -1));
     made.style.background = ratio > 1 ? `rgba(0, 114, 178, ${0.62 * strength})` : `rgba(230, 140, 0, ${0.7 * strength})`;

@@ -61,7 +61,7 @@ function panel(view, part, peers, workload) {
 function panelsAcross(shapes, width) {
   const [devices, room] = [data.workloads.length, Math.max(1, Math.floor(width / 350))];
   if (devices > 1) return devices > room ? room : devices * Math.min(shapes, Math.floor(room / devices));
-  return shapes === 4 && room === 3 ? 2 : Math.min(Math.max(shapes, 2), room);
+  return shapes === 4 && room === 3 ? 2 : Math.min(shapes, room);
 }
 
 function layOut(section) {

@@ -1,6 +1,5 @@
 """Made-up logs, whose figures the tests choose."""
 
-import csv
 import itertools
 import random
 import sys
@@ -105,12 +104,3 @@ def report_command(monkeypatch, capsys, tmp_path):
         return ended.value.code, "".join(capsys.readouterr())
 
     return run
-
-
-@pytest.fixture
-def read_rows():
-    def read(folder):
-        with (folder / "results.csv").open(newline="", encoding="utf-8") as lines:
-            return list(csv.DictReader(lines))
-
-    return read

@@ -1,0 +1,151 @@
+import io
+import re
+import shlex
+import sys
+
+import pytest
+
+from attnbench.case import Inputs, Layouts
+from attnbench.measure.figures import Counters
+from attnbench.records import Group, Result
+from attnbench.reports.present import present
+from attnbench.reports.progress import show_progress
+
+
+def flat(text):
+    return " ".join(text.split())
+
+
+def test_a_sweep_shows_figures_omissions_and_failures_and_ends_with_the_decision(log, report_command):
+    log.start(notes=["cudnn is left out: it needs a GPU."])
+    log.add(log.case(), log.wrong("mine", "causal mask is top-left"), fa2=0.5, fa4=0.25)
+    log.add(log.case(2048), Result(impl="mine", status="unsupported", reason="too long"), fa2=2, fa4=1)
+    status, shown = report_command(log.save())
+    assert status == 0
+    expected = [
+        "1k fa4 ok 0.250 2.15 3.00 MiB 0.50",
+        "mine wrong - - - 90.00",
+        "cudnn is left out: it needs a GPU.",
+        "mine, 1 case: too long",
+        "mine is wrong on 1 case: causal mask is top-left",
+        "where: out: rows 64 to 127",
+        "Speed against fa2",
+        "fa4 2.00x (2)",
+        "Not ranked: mine: wrong on 1 case",
+        "On H100, use fa4",
+    ]
+    assert re.search(".*".join(map(re.escape, expected)), flat(shown)), shown
+
+
+def test_nothing_is_cut_off_at_80_columns(log, report_command):
+    name = "~" * 150
+    counters = Counters(read_bytes=1000 * 2**30, written_bytes=0, method="ncu")
+    log.start()
+    for dim in range(8, 80, 8):
+        case = log.case(1_000_001, head_dim=dim)
+        log.add(case, log.timed(name, 1234567, counters=counters), Result(impl="slow", status="timeout"), fa2=0.00123)
+    _, shown = report_command(log.save())
+    tables = shown[: shown.index("memory: the peak")]
+    assert "…" not in shown
+    assert all(len(line) <= 80 for line in shown.splitlines() if name not in line and "Wrote" not in line)
+    assert tables.count("~") == 9 * len(name)
+    assert [tables.count(whole) for whole in ("1000001", "1234567", "1000 GiB", "0.00123")] == [9] * 4
+    assert all(f"dim {dim}" in shown[shown.index("Speed against") :] for dim in range(8, 80, 8))
+
+
+def test_decode_shapes_are_in_terabytes_a_second(log, report_command):
+    _, shown = report_command(log.start().add(log.case(1, seq_k=2**20), fa2=0.25).save())
+    assert "ms TB/s memory error 1024k fa2 ok 0.250 2.15" in flat(shown)
+
+
+def test_a_long_table_says_how_much_more_there_is(log, report_command):
+    log.start()
+    for heads in range(1, 106):
+        log.add(log.case(heads=heads), a=1, b=2, c=3, d=4)
+    assert "20 more rows in results.csv." in report_command(log.save())[1]
+
+
+def test_a_check_ends_with_its_matrix(log, report_command):
+    odd = Inputs(family="outliers", layouts=Layouts(k="transposed"))
+    log.start("verify", kernels=["mine"]).add(log.case(16), Result(impl="mine", status="ok"))
+    log.add(log.case(17, causal=True, inputs=odd, probe="repeat"), log.wrong("mine"))
+    for dim in (7, 9):
+        declined = Result(impl="mine", status="unsupported", reason=f"ValueError: no dim {dim}")
+        log.add(log.case(head_dim=dim, kv_heads=1, dtype="fp32", pass_="bwd"), declined)
+    shown = flat(report_command(log.save())[1])
+    for row in ("plain 1 - -", "causal - 1 -", "gqa - - 2", "bf16 1 1 -", "bwd - - 2", "outliers - 1 -"):
+        assert row in shown
+    assert "transposed - 1 -" in shown
+    assert "repeat - 1 -" in shown
+    assert "2 cases: ValueError: no dim 7 (and the like)" in shown
+    assert "doesn't name their keywords: window (window_size), scale (softmax_scale), softcap," in shown
+    assert "declined every such case: gqa and backward." in shown
+    assert "mine is wrong on 1 case: cause unknown" in shown
+    assert "On H100, mine failed 1 of 2 cases that it ran, and declined 2. Wrote" in shown
+
+
+def test_failures_are_grouped_by_cause_with_the_smallest_example(log):
+    log.start("verify")
+    for seq, cause in ((300, "LSE is base 2"), (9, "LSE is base 2"), (5, None)):
+        log.add(log.case(seq), log.wrong("mine", cause))
+    for seq in (1, 2):
+        log.add(log.case(seq), Result(impl="mine", status="crashed", reason=f"IndexError: index {seq} at 0x7f{seq}"))
+    assert [(cause.title, cause.example.case.problem.seq_q) for cause in log.report().failures] == [
+        ("mine is wrong on 2 cases: LSE is base 2", 9),
+        ("mine crashed on 2 cases", 1),
+        ("mine is wrong on 1 case: cause unknown", 5),
+    ]
+
+
+def test_a_search_shows_its_shrunk_failures_and_counts_the_rest(new_log, report_command):
+    log = new_log("my run").start("fuzz", kernels=["mine"])
+    log.add(log.case(300), log.wrong("mine")).add(log.case(200), log.wrong("mine"))
+    log.add(log.case(2), log.wrong("mine", "a race", saved_case="failures/1.json", script="failures/1.py"))
+    log.add(log.case(2), Result(impl="mine", status="ok"))
+    _, shown = report_command(log.save())
+    assert "mine is wrong on 1 case: a race" in shown
+    assert "cause unknown" not in shown
+    assert "2 more failing cases" in shown
+    assert f"script: {log.folder}/failures/1.py" in shown
+    (command,) = re.findall("replay: (.*)", shown)
+    assert shlex.split(command) == ["attnbench", "replay", f"{log.folder}/failures/1.json"]
+
+
+def test_without_plotly_both_views_say_how_to_get_charts(log, report_command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "plotly.offline", None)
+    status, shown = report_command(log.start().add(log.case(), fa2=1, fa4=2).save())
+    page = (log.folder / "report.html").read_text()
+    assert status == 0
+    assert f"pip install plotly && attnbench report {log.folder}" in shown
+    assert "pip install plotly" in page
+    assert "use fa2" in page
+    assert len(page) < 100_000
+
+
+def test_an_ascii_terminal_gets_escapes(log, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    present([log.start().add(log.case(), ядро=1).run], log.folder)
+    assert rb"use \u044f" in sys.stdout.buffer.getvalue()
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_progress_goes_to_stderr_and_obeys_no_markup(log, capsys, monkeypatch, is_terminal):
+    for name in ("FORCE_COLOR", "TTY_INTERACTIVE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    monkeypatch.setattr("attnbench.reports.progress._HEARTBEAT_S", 0)
+    with show_progress() as observer:
+        observer.advance()
+        observer.begin("[/red]Loading", None)
+        observer.begin("Sweeping", 2)
+        observer.working_on("[/x]\x1b]0;title\x07")
+        observer.note("[bold]left out\x1b[2J")
+        observer.note("[bold]left out\x1b[2J")
+        observer.advance(Group(start="s", case=log.case(), results=[log.wrong("mine")]))
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert err.count(r"[bold]left out\x1b[2J") == 1
+    assert "\x1b]0" not in err
+    assert "1 failed" in err
+    assert ("\x1b" in err, "Sweeping: 1 of 2" in err) == (is_terminal, not is_terminal)
