@@ -42,19 +42,22 @@ class ForwardBudget:
     product_error: Tensor
 
 
-def narrowed(operand: Tensor, rounding: Rounding) -> Tensor:
-    """The magnitudes that the rounding errors of a (heads, seq, dim) operand are relative to."""
-    size = operand.abs()
-    return size.maximum(size.amax((1, 2), keepdim=True) * rounding.operand_floor) if rounding.operand_floor else size
+def narrowed(part: Tensor, whole: Tensor, rounding: Rounding) -> Tensor:
+    """The squares of the magnitudes that the rounding errors of `part` of an input are relative to."""
+    if not rounding.operand_floor:
+        return part.square()
+    return part.abs().clamp_(min=whole.abs().max().double() * rounding.operand_floor).square_()
 
 
-def dot_error(left: Tensor, right_abs: Tensor, exact: Tensor, rounding: Rounding) -> Tensor:
-    """The error of `exact`, which is left @ right^T."""
-    error = (left.abs() * rounding.of_dot(left.shape[-1])) @ right_abs.mT
+def dot_error(
+    left: Tensor, right_abs: Tensor, wholes: tuple[Tensor, Tensor], scale: float, exact: Tensor, rounding: Rounding
+) -> Tensor:
+    """The error of `exact`, which is scale * left @ right^T. `wholes` are the inputs that those are parts of."""
+    error = (left.abs() * (abs(scale) * rounding.of_dot(left.shape[-1]))) @ right_abs.mT
     # Eager attention may scale an operand in its own dtype.
     if unit := rounding.operand + rounding.score:
-        terms = narrowed(left, rounding).square() @ narrowed(right_abs, rounding).square().mT
-        error.add_(terms.sqrt_(), alpha=unit).add_(exact.abs(), alpha=unit)
+        terms = narrowed(left, wholes[0], rounding) @ narrowed(right_abs, wholes[1], rounding).mT
+        error.add_(terms.sqrt_(), alpha=unit * abs(scale)).add_(exact.abs(), alpha=unit)
     return error
 
 
@@ -67,13 +70,13 @@ def underflow(matrix: Tensor, step: Tensor | float, operand: Tensor) -> Tensor:
 
 def forward_budget(block: Block, exact: Forward, rounding: Rounding) -> ForwardBudget:
     heads, weights, keys = block.heads, exact.weights, block.keys
-    scaled_q = block.q * heads.problem.softmax_scale
-    product_error = dot_error(scaled_q, heads.k_abs[:, keys], exact.products, rounding)
-    shift = _weight_shift(exact, _score_error(block, exact, product_error, rounding))
+    values, scale = heads.values, heads.problem.softmax_scale
+    product_error = dot_error(block.q, heads.k_abs[:, keys], (values.q, values.k), scale, exact.products, rounding)
+    shift, lse_shift = _weight_shift(exact, _score_error(block, exact, product_error, rounding))
     sum_shift = shift.sum(-1, keepdim=True)
     lse_size = exact.lse.abs().nan_to_num_(posinf=0.0)
     if exact.sink_weight is not None:
-        sum_shift += exact.sink_weight * (2 * FP32_EPSILON + rounding.score) * (lse_size + 1)
+        sum_shift += exact.sink_weight * rounding.lse * (lse_size + 1)
 
     tied = tied_weights(exact.depth, rounding.weight).sqrt_()
     spread = torch.add(shift, weights, alpha=rounding.weight)
@@ -89,19 +92,19 @@ def forward_budget(block: Block, exact: Forward, rounding: Rounding) -> ForwardB
         spread = spread.maximum(shift * copies(block.k).sqrt_()[:, None])
     variance = spread.square()
 
-    size, used, of_sum = exact.out.abs(), exact.dropped(weights), rounding.of_sum(block.width)
-    noise = (exact.dropped(exact.dropped(variance)) @ heads.v_squared[:, keys]).sqrt_()
+    size, used, of_sum = exact.out.abs(), exact.as_if_kept(weights), rounding.of_sum(block.width)
+    noise = (exact.as_if_kept(exact.as_if_kept(variance)) @ heads.v_squared[:, keys]).sqrt_()
     noise.add_(size, alpha=2 * rounding.result)
     lean = (used @ heads.v_abs[:, keys]).mul_(of_sum).addcmul_(size, sum_shift).add_(rounding.result_tiny)
     if rounding.weight > rounding.result:
         lean.add_(size, alpha=rounding.weight / 4 + rounding.operand)
     if rounding.operand:
-        v_error = narrowed(block.v, rounding).square() * copies(block.v)[..., None]
+        v_error = narrowed(block.v, values.v, rounding) * copies(block.v)[..., None]
         noise.add_((used.square() @ v_error).sqrt_(), alpha=rounding.operand)
 
     # The sum may be one of rounded weights, from an exponential that is good to a sixteenth of their rounding.
-    lse_noise = variance.sum(-1, keepdim=True).sqrt_().add_(lse_size, alpha=2 * FP32_EPSILON + rounding.score)
-    lse_lean = sum_shift + (of_sum + rounding.weight / 16 + rounding.operand + rounding.score)
+    lse_noise = variance.sum(-1, keepdim=True).sqrt_().add_(lse_size, alpha=rounding.lse)
+    lse_lean = sum_shift + lse_shift + (of_sum + rounding.weight / 16 + rounding.operand + rounding.score)
     if rounding.underflows:
         lost = weights.clamp(max=step).masked_fill_(weights > step / (2 * rounding.weight), 0).sum(-1, keepdim=True)
         lse_lean += lost
@@ -125,14 +128,16 @@ def _score_error(block: Block, exact: Forward, product_error: Tensor, rounding: 
     return error
 
 
-def _weight_shift(exact: Forward, score_error: Tensor) -> Tensor:
+def _weight_shift(exact: Forward, score_error: Tensor) -> tuple[Tensor, Tensor | float]:
+    """How far each weight may move, and how much further than their sum says the LSE may."""
     shift = torch.add(score_error, exact.depth, alpha=FP32_EPSILON).mul_(exact.weights)
     if score_error.max() <= _LINEAR_UP_TO:
-        return shift
+        return shift, 0.0
     # A key gains on the others by its own error and theirs, and no weight moves by more than 1.
     gain = score_error + shift.sum(-1, keepdim=True)
     beyond_linear = (gain - exact.depth).exp_() - exact.weights * (1 + gain)
-    return shift.add_(beyond_linear.clamp_(min=0)).clamp_(max=1)
+    lse_shift = (score_error - exact.depth).logsumexp(-1, keepdim=True).clamp_(min=0)
+    return shift.add_(beyond_linear.clamp_(min=0)).clamp_(max=1), lse_shift
 
 
 def _largest_weight(exact: Forward, rounding: Rounding) -> Tensor:

@@ -95,6 +95,10 @@ class Forward:
     def dropped(self, matrix: Tensor) -> Tensor:
         return matrix if self.kept is None else matrix * self.kept
 
+    def as_if_kept(self, error: Tensor) -> Tensor:
+        """For budgets: a weight that underflows looks dropped, though it may have been kept."""
+        return error if self.kept is None else error * self.kept.amax(-1, keepdim=True).clamp(min=1)
+
 
 def forward(block: Block, rules: Rules) -> Forward:
     products = rules.products(block)

@@ -10,6 +10,7 @@ from torch import Tensor
 from attnbench.oracle import exact
 from attnbench.oracle.blocks import Block, Heads, Indices, lengths_of, pick
 from attnbench.oracle.budget import Estimate, forward_budget
+from attnbench.oracle.drift import DRIFT_ROWS
 from attnbench.oracle.gradient_budget import GradientBudget, Sum
 from attnbench.oracle.plan import Selection, pieces
 from attnbench.oracle.rounding import Rounding
@@ -51,8 +52,10 @@ class _Examination:
 
     def tally(self, name: str) -> Tally:
         if name not in self.tallies:
-            result = self.results[name]
-            self.tallies[name] = Tally(name, result.dtype, 1 if name in ("lse", "dsinks") else result.shape[-1])
+            problem = self.problem
+            rows = problem.batch * problem.heads * problem.seq_q
+            drifts = self.rounding.must_not_drift and rows >= DRIFT_ROWS and name in ("out", "dq", "dk", "dv")
+            self.tallies[name] = Tally(name, self.results[name], self.rounding.result if drifts else None)
         return self.tallies[name]
 
     def visit(self, selection: Selection) -> None:
@@ -94,8 +97,9 @@ class _Examination:
         place = (heads.numbers, block.rows, block.real)
         forward = exact.forward(block, self.rules)
         budget = forward_budget(block, forward, self.rounding)
-        out = block.rows_of(results["out"])
-        self.tally("out").add(*place, out, budget.out, ranks["out"])
+        out = block.rows_of(results["out"]) if "out" in results else forward.out
+        if "out" in results:
+            self.tally("out").add(*place, out, budget.out, ranks["out"])
         if "lse" in results:
             self.tally("lse").add(*place, block.rows_of(results["lse"].mT[..., None]), budget.lse)
         if not sums and "dq" not in results:

@@ -49,8 +49,11 @@ class GradientBudget:
     ) -> None:
         self.block, self.exact, self.budget, self.grad, self.rounding = block, exact, budget, grad, rounding
         weights, unit = exact.weights, rounding.weight
-        dweights_error = exact.dropped(dot_error(grad.dout, block.heads.v_abs[:, block.keys], grad.dweights, rounding))
-        dweights_error.mul_(weights)
+        values, v_abs = block.heads.values, block.heads.v_abs[:, block.keys]
+        assert values.dout is not None
+        self.inputs = {"q": values.q, "k": values.k, "dout": values.dout}
+        dweights_error = dot_error(grad.dout, v_abs, (values.dout, values.v), 1.0, grad.dweights, rounding)
+        dweights_error = exact.as_if_kept(dweights_error).mul_(weights)
         # What the errors of a row's score gradients sum to, where the exact ones sum to 0.
         self.residue = torch.linalg.vector_norm(budget.spread * grad.dweights, dim=-1, keepdim=True)
         self.centre_error = self._centre_error(out) + dweights_error.sum(-1, keepdim=True)
@@ -58,6 +61,8 @@ class GradientBudget:
         self.row_error = budget.lse.budget.clamp(max=1)
 
         self.lever = (grad.dweights - grad.centre).abs_().add_(self.centre_error)
+        if block.heads.problem.dropout:
+            self.lever += exact.as_if_kept((grad.dout @ block.v.mT).abs_())
         self.weight_error = weights.clamp(max=max(_FP32_SMALLEST_NORMAL, self._tiny / 2)).add_(budget.shift)
         self.weight_error.add_(weights, alpha=unit)
         # Autograd rounds dO @ V^T before the centre is taken from it.
@@ -107,22 +112,24 @@ class GradientBudget:
         shared = (self.lever * self.row_error).add_(self.centre_error).mul_(self.exact.weights)
         return shared.hypot_(self.leak)
 
-    def _product(self, matrix: Tensor, variance: Tensor, step: Tensor | float, operand: Tensor, terms: int) -> Sum:
-        """matrix @ operand, where each element of `matrix` has `variance` and the whole sum has `terms` terms."""
-        rounding = self.rounding
+    def _product(self, matrix: Tensor, variance: Tensor, step: Tensor | float, name: str) -> Sum:
+        """`matrix`, whose elements have `variance`, times the block's part of the input `name`."""
+        rounding, block = self.rounding, self.block
+        operand = {"q": block.q, "k": block.k, "dout": self.grad.dout}[name]
+        terms = block.width if name == "k" else block.heads.problem.seq_q
         lean = (matrix.abs() @ operand.abs()).mul_(rounding.of_sum(terms))
         if rounding.underflows:
             lean += underflow(matrix, step, operand)
         variance = variance @ operand.square()
         if rounding.operand:
-            variance.add_(matrix.square() @ narrowed(operand, rounding).square(), alpha=rounding.operand**2)
+            variance.add_(matrix.square() @ narrowed(operand, self.inputs[name], rounding), alpha=rounding.operand**2)
         return Sum(matrix @ operand, variance, lean)
 
     def dq(self) -> Sum:
         block, weights = self.block, self.exact.weights
         variance = (self.product_error * self.budget.tied).square_().add_(self._through_cap(self.leak).square())
         step = 0.0 if self.step is None else self.step
-        part = self._product(self.grad.dproducts, variance, step, block.k, block.width)
+        part = self._product(self.grad.dproducts, variance, step, "k")
         shared = (self._through_cap(weights) @ block.k).abs_().mul_(self.centre_error)
         shared.addcmul_(part.exact.abs(), self.row_error)
         return Sum(part.exact, part.variance.sqrt_().add_(shared).square_(), part.lean)
@@ -131,12 +138,12 @@ class GradientBudget:
         """`aligned` is, for each row, how many rows' errors add up with its own."""
         variance = self._through_cap(self._row_errors()).add_(self.product_error).square_().mul_(aligned)
         step = 0.0 if self.step is None else self.step.mT
-        return self._product(self.grad.dproducts.mT, variance.mT, step, self.block.q, self.block.heads.problem.seq_q)
+        return self._product(self.grad.dproducts.mT, variance.mT, step, "q")
 
     def dv(self, aligned: Tensor) -> Sum:
-        exact, rows = self.exact, self.block.heads.problem.seq_q
-        variance = exact.dropped(self.weight_error.addcmul(exact.weights, self.row_error)).square_().mul_(aligned)
-        return self._product(exact.dropped(exact.weights).mT, variance.mT, self._tiny, self.grad.dout, rows)
+        exact = self.exact
+        variance = exact.as_if_kept(self.weight_error.addcmul(exact.weights, self.row_error)).square_().mul_(aligned)
+        return self._product(exact.dropped(exact.weights).mT, variance.mT, self._tiny, "dout")
 
     def dbias(self, aligned: Tensor) -> Sum:
         dscores, problem = self.grad.dscores, self.block.heads.problem

@@ -32,11 +32,12 @@ class Rounding:
     tanh: float
     # One step of the sum inside a dot product.
     product: float = FP32_EPSILON
-    # Scores, the LSE and dO @ V^T, when they are stored in the input's dtype.
+    lse: float = 2 * FP32_EPSILON
+    # Scores and dO @ V^T, when they are stored in the input's dtype.
     score: float = 0.0
     # Q, K, V and dO, when they are narrowed before use.
     operand: float = 0.0
-    # Narrowing with one scale for a whole head treats smaller values as this share of the largest.
+    # Narrowing with one scale for a whole tensor treats smaller values as this share of the largest.
     operand_floor: float = 0.0
     # Weights are divided by their sum before they are rounded, so they underflow sooner.
     normalised: bool = False
@@ -44,6 +45,11 @@ class Rounding:
     @property
     def underflows(self) -> bool:
         return self.weight_tiny > NEGLIGIBLE
+
+    @property
+    def must_not_drift(self) -> bool:
+        """Whether all that shows in a result is 16-bit rounding to nearest."""
+        return self.weight == self.result > FP32_EPSILON and not self.score
 
     def of_sum(self, terms: int) -> float:
         """The error of an fp32 sum, relative to the sum of its terms' magnitudes."""
@@ -68,7 +74,7 @@ def rounding_of(dtype: DType, precision: Precision) -> Rounding:
         product=_FP8_PRODUCT_EPSILON if dtype == "fp8" else FP32_EPSILON,
     )
     if precision == "eager":
-        return replace(fused, score=_UNIT[out], normalised=True)
+        return replace(fused, score=_UNIT[out], lse=fused.lse + _UNIT[out], normalised=True)
     if precision == "tf32" and dtype == "fp32":
         return replace(fused, weight=_TF32_UNIT, operand=_TF32_UNIT, tanh=_FAST_TANH)
     if precision == "fp8" and dtype != "fp8":

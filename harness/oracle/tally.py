@@ -17,6 +17,8 @@ ELEMENT_LIMIT = 4.0
 # The limit on a row's RMS ratio when its errors are independent. It rises to ELEMENT_LIMIT when they are one error.
 ROW_LIMIT = 1.0
 
+_PHASES = 32
+
 Figures = NDArray[np.float64]
 
 
@@ -35,6 +37,9 @@ class Rows:
     column: Figures
     got: Figures
     exact: Figures
+    # The mean ratio, counted away from zero, and the mean share of the budget that may lean one way.
+    drift: Figures
+    lean: Figures
 
     @property
     def excess(self) -> Figures:
@@ -43,9 +48,13 @@ class Rows:
 
 
 class Tally:
-    def __init__(self, name: str, dtype: torch.dtype, width: int) -> None:
-        self.name, self.width = name, width
-        self._largest = torch.finfo(dtype).max
+    def __init__(self, name: str, result: Tensor, unit: float | None) -> None:
+        """With the result's `unit` roundoff, it also keeps what the drift test needs."""
+        self.name, self.shape = name, tuple(result.shape)
+        self.width = 1 if name in ("lse", "dsinks") else result.shape[-1]
+        # Histograms of where the exact values lie between their two neighbours in the result's dtype.
+        self.phases: list[Tensor] = []
+        self._unit, self._largest = unit, torch.finfo(result.dtype).max
         self._places: list[tuple[Indices, Tensor, Tensor]] = []
         self._figures: list[Tensor] = []
 
@@ -63,8 +72,18 @@ class Tally:
         row_ratio = torch.linalg.vector_norm(ratio, dim=-1, keepdim=True) / (limit * math.sqrt(self.width))
         sizes = (error.amax(-1, keepdim=True), error.square_().sum(-1, keepdim=True))
         element = (column, got.gather(-1, column), exact.gather(-1, column))
-        self._figures.append(torch.cat((worst, row_ratio, *sizes, *element), -1))
+        leaning = (worst, worst) if self._unit is None else self._leaning(got, estimate, budget, self._unit)
+        self._figures.append(torch.cat((worst, row_ratio, *sizes, *element, *leaning), -1))
         self._places.append((heads, rows, real))
+
+    def _leaning(self, got: Tensor, estimate: Estimate, budget: Tensor, unit: float) -> tuple[Tensor, Tensor]:
+        exact = estimate.exact
+        # Zeros don't round: their phase of -1 falls outside the histogram.
+        phase = torch.frexp(exact).mantissa.abs_().div_(unit).frac_().masked_fill_(exact == 0, -1)
+        self.phases.append(phase.histc(_PHASES, 0, 1))
+        sign = exact.sign().div_(budget)
+        drift, lean = (got - exact).mul_(sign), sign.abs_().mul_(estimate.lean)
+        return drift.mean(-1, keepdim=True), lean.mean(-1, keepdim=True)
 
     def _without_excused(self, error: Tensor, got: Tensor, exact: Tensor, budget: Tensor, real: Tensor) -> Tensor:
         if (exact.isnan().any(-1) & real).any():

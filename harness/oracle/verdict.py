@@ -1,21 +1,26 @@
 """Judge a kernel's results against the oracle's."""
 
 import math
+from collections.abc import Sequence
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from attnbench.declaration import Precision
-from attnbench.oracle import plan, scan
+from attnbench.errors import UsageError, one_of
+from attnbench.oracle import dropout, locate, plan, scan
+from attnbench.oracle.drift import drift
+from attnbench.oracle.exact import Rules
 from attnbench.oracle.examine import GRADIENTS, examine, results_of
-from attnbench.oracle.findings import Accuracy, Verdict
-from attnbench.oracle.rounding import rounding_of
-from attnbench.oracle.tally import Tally
+from attnbench.oracle.explain import explain
+from attnbench.oracle.findings import Accuracy, Diagnosis, Verdict
+from attnbench.oracle.rounding import Rounding, looser_classes, rounding_of
+from attnbench.oracle.tally import ELEMENT_LIMIT, Tally
 from attnbench.problem import Problem
 from attnbench.tensors import Outputs, Values
 
 
-@torch.no_grad()
 def judge(
     problem: Problem,
     values: Values,
@@ -25,31 +30,131 @@ def judge(
     max_scores: int | None = None,
     diagnose: bool = True,
 ) -> Verdict:
-    results = results_of(outputs)
+    """Check every tensor in `outputs`. Rows are sampled when the case has more visible scores than `max_scores`."""
+    if problem.dropout:
+        return judge_dropout(problem, values, [outputs], precision=precision, max_scores=max_scores)
+    return _judge(problem, values, results_of(outputs), precision, max_scores, diagnose)
+
+
+@torch.no_grad()
+def judge_dropout(
+    problem: Problem,
+    values: Values,
+    runs: Sequence[Outputs],
+    *,
+    precision: Precision = "fused",
+    max_scores: int | None = None,
+) -> Verdict:
+    """Check calls with dropout on the same values: exactly if those are `dropout.readable`, else by their moments."""
+    rounding, outs = rounding_of(problem.dtype, precision), [run.out for run in runs]
+    if dropout.is_readable(problem, values):
+        for run in runs:
+            verdict = _judge(problem, values, results_of(run), precision, max_scores, True, dropout.ReadMask(run.out))
+            if not verdict.ok:
+                return verdict
+        fault = dropout.mask_fault(problem, values, outs, rounding)
+    else:
+        # Dropout leaves the LSE as it is.
+        lse = runs[0].lse
+        verdict = (
+            Verdict(ok=True) if lse is None else _judge(problem, values, {"lse": lse}, precision, max_scores, True)
+        )
+        if not verdict.ok:
+            return verdict
+        [selection] = plan.select(problem, max_scores or plan.default_scores(values.q.device.type, False), False)
+        fault = dropout.moment_fault(problem, values, outs, rounding, selection)
+    if fault is None:
+        return verdict
+    diagnosis = Diagnosis(tensor="out", where="spread over the whole tensor", cause=fault)
+    return Verdict(ok=False, reason=fault, accuracy=verdict.accuracy, diagnosis=diagnosis)
+
+
+@torch.no_grad()
+def _judge(
+    problem: Problem,
+    values: Values,
+    results: dict[str, Tensor],
+    precision: Precision,
+    max_scores: int | None,
+    diagnose: bool,
+    rules: Rules | None = None,
+) -> Verdict:
+    one_of("precision", precision, get_args(Precision))
+    if max_scores is not None and max_scores < 1:
+        raise UsageError(f"max_scores must be at least 1, not {max_scores}.")
     gradients = any(name in results for name in GRADIENTS)
+    if gradients and values.dout is None:
+        raise UsageError("Gradients can't be checked without dout.")
     max_scores = max_scores or plan.default_scores(values.q.device.type, gradients)
     selections = plan.select(problem, max_scores, gradients)
-    if len(selections) > 1 or selections[0].rows is not None:
+    if selections[-1].rows is not None and "out" in results:
         selections = plan.select(problem, max_scores, gradients, scan.suspect_groups(problem, results))
         selections += scan.suspect_rows(problem, values, results)
-    tallies = examine(problem, values, results, rounding_of(problem.dtype, precision), selections)
-    accuracy = _accuracy(problem, results, tallies)
-    wrong = [name for name, tally in tallies.items() if tally.excess > 1]
-    if not wrong:
+
+    rounding = rounding_of(problem.dtype, precision)
+    tallies = examine(problem, values, results, rounding, selections, rules)
+    accuracy = _accuracy(problem, tallies) if "out" in tallies else None
+    wrong = [tally for tally in tallies.values() if tally.excess > 1]
+    if wrong:
+        tally, cause, facts = wrong[0], None, _excess_in_words(problem, wrong)
+    elif drifting := _drifting(problem, values, tallies, rounding):
+        tally, cause, facts = drifting
+    else:
         return Verdict(ok=True, accuracy=accuracy)
-    return Verdict(
-        ok=False, reason=f"{wrong[0]} is {accuracy.tensors[wrong[0]]:.3g} times its budget", accuracy=accuracy
-    )
+    if not diagnose:
+        return Verdict(ok=False, reason=facts, accuracy=accuracy)
+
+    if wrong and not problem.dropout:
+        cause = explain(problem, values, results, tally, rounding, selections, max_scores)
+    reason = f"{cause}: {facts}" if cause else f"{facts}; cause unknown"
+    # A loose class also hides small faults of logic, so it is no help once such a cause is known.
+    if cause is None or "round" in cause:
+        for looser in looser_classes(problem.dtype, precision):
+            again = examine(problem, values, results, rounding_of(problem.dtype, looser), selections, rules)
+            if all(other.excess <= 1 for other in again.values()):
+                reason += f"; it meets the looser precision class {looser}"
+                break
+    where, heat_map = locate.where(problem, tally), locate.heat_map(problem, tally)
+    diagnosis = Diagnosis(tensor=tally.name, where=where, cause=cause, heat_map=heat_map)
+    return Verdict(ok=False, reason=reason, accuracy=accuracy, diagnosis=diagnosis)
 
 
-def _accuracy(problem: Problem, results: dict[str, Tensor], tallies: dict[str, Tally]) -> Accuracy:
+def _drifting(
+    problem: Problem, values: Values, tallies: dict[str, Tally], rounding: Rounding
+) -> tuple[Tally, str, str] | None:
+    for name, tally in tallies.items():
+        if not problem.dropout and (mean := drift(problem, values, tally, tallies["out"], rounding)):
+            way = "towards" if mean < 0 else "away from"
+            return tally, f"rounding is biased {way} zero", f"{name} leans one way by {abs(mean):.2f} of its budget"
+    return None
+
+
+def _excess_in_words(problem: Problem, wrong: Sequence[Tally]) -> str:
+    tally, rows = wrong[0], wrong[0].rows
+    at = rows.excess.argmax()
+    if not math.isfinite(rows.got[at]):
+        size = "is not finite"
+    elif not math.isfinite(rows.error_ratio[at]):
+        size = "is finite where it shouldn't be"
+    elif rows.error_ratio[at] > ELEMENT_LIMIT:
+        size = f"is off by {rows.error_ratio[at]:.3g} times its rounding budget"
+    else:
+        size = f"has a row whose RMS error is {rows.row_ratio[at]:.3g} times its limit"
+    others = f", and {', '.join(other.name for other in wrong[1:])} too" if len(wrong) > 1 else ""
+    return f"{tally.name} {size} ({locate.worst_element(problem, tally)}){others}"
+
+
+def _accuracy(problem: Problem, tallies: dict[str, Tally]) -> Accuracy:
     out = tallies["out"].rows
     queries = problem.heads * (sum(problem.q_lens) if problem.q_lens else problem.batch * problem.seq_q)
+    keys = problem.kv_heads * (sum(problem.k_lens) if problem.k_lens else problem.batch * problem.seq_k)
+    totals = {"out": queries, "dk": keys, "dv": keys}
+    shares = [len(tallies[name].rows.row) / total for name, total in totals.items() if name in tallies and total]
     ratios = {name: float(tally.rows.error_ratio.max(initial=0)) for name, tally in tallies.items()}
     return Accuracy(
         error_ratio=max(ratios.values()),
         row_ratio=max(float(tally.rows.row_ratio.max(initial=0)) for tally in tallies.values()),
-        checked_share=min(1.0, len(out.row) / queries) if queries else 1.0,
+        checked_share=min([1.0, *shares]),
         max_abs_error=float(out.max_error.max(initial=0)),
         rmse=math.sqrt(out.squared_error.sum() / max(1, len(out.row) * problem.value_dim)),
         tensors=ratios,

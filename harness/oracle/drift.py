@@ -1,0 +1,55 @@
+"""Truncation stays inside every element's budget. It shows as a drift: errors that lean one way on average."""
+
+import math
+
+import numpy as np
+import torch
+
+from attnbench.oracle import exact
+from attnbench.oracle.blocks import Block, Heads
+from attnbench.oracle.rounding import Rounding
+from attnbench.oracle.tally import Tally
+from attnbench.problem import Problem
+from attnbench.tensors import Values
+
+# In units of the budget, of which truncating a result takes 0.2 to 0.35.
+_DRIFT_LIMIT = 0.04
+DRIFT_ROWS = 32
+_STANDARD_ERRORS = 6.0
+_SAMPLE_SCORES = 2**18
+
+
+def drift(problem: Problem, values: Values, tally: Tally, out: Tally, rounding: Rounding) -> float:
+    """The mean error away from zero in units of the budget, or 0 if rounding to nearest can explain it."""
+    rows = tally.rows
+    if len(rows.row) < DRIFT_ROWS or not tally.phases:
+        return 0.0
+    mean = float(rows.drift.mean())
+    allowed = _DRIFT_LIMIT + rows.lean.mean() + _STANDARD_ERRORS * rows.drift.std() / math.sqrt(len(rows.row))
+    if not abs(mean) > allowed:
+        return 0.0
+    # Values that lie alike between their neighbours in the dtype round alike, and so do weights that recur in each row.
+    allowed += max(_unevenness(tally), _unevenness(out)) / 2 + _recurrence(problem, values, out, rounding)
+    return mean if abs(mean) > allowed else 0.0
+
+
+def _unevenness(tally: Tally) -> float:
+    """The total variation distance of the exact values' phases from a uniform spread."""
+    counts = torch.stack(tally.phases).sum(0)
+    return float((counts / counts.sum() - 1 / len(counts)).abs().sum() / 2)
+
+
+def _recurrence(problem: Problem, values: Values, out: Tally, rounding: Rounding) -> float:
+    """The square root of the chance that two weights, each relative to its row's largest, round alike."""
+    numbers = np.unique(out.rows.head)
+    height = min(problem.seq_q, 256, max(1, _SAMPLE_SCORES // problem.seq_k))
+    count = max(1, _SAMPLE_SCORES // (problem.seq_k * max(height, problem.head_dim)))
+    heads = Heads(problem, values, numbers[:: math.ceil(len(numbers) / count)])
+    rows = np.linspace(0, heads.lengths[0][:, 0] - 1, height, axis=1).round().astype(np.int64)
+    depth = exact.forward(Block.of(heads, rows), exact.Rules()).depth
+    least, top = depth.min(-1, keepdim=True)
+    below = (depth - least).scatter_(-1, top, math.inf).masked_fill_(depth > 100, math.inf)
+    shares = (-below).softmax(-1).nan_to_num_(0.0)
+    bins = below.clamp_(max=100).mul_(4 / rounding.weight).long()
+    mass = torch.bincount(bins.flatten(), shares.flatten())
+    return float((torch.linalg.vector_norm(mass) / mass.sum()).nan_to_num(1.0))

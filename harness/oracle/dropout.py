@@ -1,0 +1,126 @@
+"""Dropout draws a mask that the oracle can't know. It is read back from the output, or tested by its statistics."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnbench.oracle import exact, plan
+from attnbench.oracle.blocks import Block, Heads
+from attnbench.oracle.budget import forward_budget
+from attnbench.oracle.rounding import Rounding
+from attnbench.oracle.tally import ELEMENT_LIMIT
+from attnbench.problem import Problem
+from attnbench.tensors import Values
+
+# A correct kernel fails one statistic with a chance below 2 exp(-_SURPRISE), which is 3e-11.
+_SURPRISE = 25.0
+# The relative error of the keep rate that is let through: some kernels draw 8 bits for each weight.
+_RATE_STEP = 1 / 256
+_AXES = ("sequences", "heads", "rows", "keys")
+_LAGS = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
+
+
+def readable(problem: Problem, values: Values) -> Values:
+    """The values with a one-hot code for each key in V. Up to value_dim keys, the output then spells out the mask."""
+    return replace(values, v=_codes(problem, values.v).to(values.v.dtype).contiguous())
+
+
+def is_readable(problem: Problem, values: Values) -> bool:
+    return problem.seq_k <= problem.value_dim and torch.equal(values.v.float(), _codes(problem, values.v))
+
+
+def _codes(problem: Problem, v: Tensor) -> Tensor:
+    keys, columns = (torch.arange(size, device=v.device) for size in (problem.seq_k, problem.value_dim))
+    return (keys[:, None, None] % problem.value_dim == columns).float().expand_as(v)
+
+
+class ReadMask(exact.Rules):
+    """Attention with the mask that the output of `readable` values shows."""
+
+    def __init__(self, out: Tensor) -> None:
+        self.out = out
+
+    def kept(self, block: Block) -> Tensor:
+        return (block.rows_of(self.out)[..., block.keys] != 0).double() / (1 - block.heads.problem.dropout)
+
+
+def _blocks(problem: Problem, values: Values, selection: plan.Selection) -> Iterator[tuple[Block, exact.Forward]]:
+    for numbers, row_blocks in plan.pieces(problem, selection, values.q.device.type):
+        heads = Heads(problem, values, numbers)
+        for rows in row_blocks:
+            block = Block.of(heads, rows)
+            yield block, exact.forward(block, exact.Rules())
+
+
+def _beyond_chance(total: float, variance: float, largest_term: float) -> bool:
+    """Bernstein's inequality, for a sum of bounded terms with mean 0. Unlike a z-score, it holds for few terms."""
+    return not abs(total) <= math.sqrt(2 * _SURPRISE * variance) + 2 / 3 * _SURPRISE * largest_term
+
+
+def mask_fault(problem: Problem, values: Values, outs: Sequence[Tensor], rounding: Rounding) -> str | None:
+    """What is wrong with the masks that `outs` spell out, if anything."""
+    rate = problem.dropout
+    # A weight so small that it may underflow looks dropped.
+    legible = torch.zeros(problem.shape_of("bhqk"), dtype=torch.bool, device=values.q.device)
+    for block, forward in _blocks(problem, values, plan.Selection(np.arange(problem.batch * problem.heads))):
+        budget = forward_budget(block, forward, rounding)
+        large = forward.weights > 4 * max(rounding.weight_tiny, rounding.result_tiny)
+        sure = large & (budget.shift.sum(-1, keepdim=True) < 0.25)
+        place = (block.heads.sequence[:, None], block.heads.head[:, None], block.rows)
+        legible[..., block.keys].index_put_(place, sure, accumulate=True)
+    dropped = torch.stack([out.transpose(1, 2)[..., : problem.seq_k] == 0 for out in outs])
+    legible = legible.expand_as(dropped)
+    count, drops = int(legible.sum()), int((dropped & legible).sum())
+    if _beyond_chance(max(0.0, abs(drops - rate * count) - _RATE_STEP * count), count * rate * (1 - rate), 1.0):
+        return f"dropout drops {drops / count:.1%} of the weights, not {rate:.1%}"
+    seen_rate = drops / max(count, 1)
+    centred = (dropped.double() - seen_rate) * legible
+    for axis, name in enumerate(("calls", *_AXES)):
+        size = dropped.shape[axis]
+        for lag in (lag for lag in _LAGS if lag < size):
+            pairs = int((legible.narrow(axis, lag, size - lag) & legible.narrow(axis, 0, size - lag)).sum())
+            product = float((centred.narrow(axis, lag, size - lag) * centred.narrow(axis, 0, size - lag)).sum())
+            if _beyond_chance(product, pairs * (seen_rate * (1 - seen_rate)) ** 2, 1.0):
+                return f"the dropout mask is not independent between {name}" + (f" {lag} apart" if lag > 1 else "")
+    return None
+
+
+def moment_fault(
+    problem: Problem, values: Values, outs: Sequence[Tensor], rounding: Rounding, selection: plan.Selection
+) -> str | None:
+    """What is wrong with the mean or the variance of outputs whose masks can't be read, if anything."""
+    odds = problem.dropout / (1 - problem.dropout)
+    # The most that one weight moves, relative to its size.
+    jump = max(1.0, odds)
+    gains, spreads = [], []
+    for block, forward in _blocks(problem, values, selection):
+        weights, mean = forward.weights, forward.out
+        rounding_error = ELEMENT_LIMIT * forward_budget(block, forward, rounding).out.budget * (1 + odds)
+        reach = (weights @ block.v.abs()) * jump + rounding_error
+        rate_error = _RATE_STEP * (1 + odds)
+        # One random number for each row: its deviation along its own mean, as a sum of independent terms.
+        terms = weights * (mean @ block.v.mT)
+        norm = torch.linalg.vector_norm(terms, dim=-1).clamp_(min=1e-150)
+        slack = ((rounding_error + rate_error * mean.abs()) * mean.abs()).sum(-1) / norm
+        variance = odds * weights.square() @ block.v.square()
+        total = variance.sum(-1).clamp_(min=1e-300)
+        for out in outs:
+            deviation = block.rows_of(out) - mean
+            if not (deviation.abs() <= 2 * reach)[block.real].all():
+                return "the output lies outside what any dropout mask gives"
+            gains.append(torch.stack(((deviation * mean).sum(-1) / norm, slack))[:, block.real])
+            clear = block.real & (rounding_error.square().sum(-1) < total / 16)
+            spreads.append((deviation.square().sum(-1) / total)[clear])
+    gain, slack = torch.cat(gains, -1)
+    if _beyond_chance(max(0.0, abs(float(gain.sum())) - float(slack.sum()) / ELEMENT_LIMIT), odds * len(gain), jump):
+        return "the mean of the output under dropout is not the output without it"
+    # Each row's squared deviation has mean 1, and a variance that is largest when one weight makes the row.
+    spread, kurtosis = torch.cat(spreads), max(3.0, odds + 1 / odds)
+    allowed = (1 / 8 + _RATE_STEP / (problem.dropout * (1 - problem.dropout))) * len(spread)
+    if _beyond_chance(max(0.0, abs(float((spread - 1).sum())) - allowed), kurtosis * len(spread), kurtosis):
+        return f"the output's variance under dropout is {float(spread.mean()):.2g} times what the rate gives"
+    return None

@@ -1,0 +1,116 @@
+"""Where a tensor's errors lie, in words and as a heat map."""
+
+import math
+
+import numpy as np
+
+from attnbench.oracle.blocks import Indices, lengths_of
+from attnbench.oracle.findings import HeatMap
+from attnbench.oracle.tally import Tally
+from attnbench.problem import Problem
+
+_TILES = (256, 128, 64, 32, 16)
+_MAP_SIZE = (16, 32)
+# Stands for an infinite ratio, which JSON and colour scales can't hold.
+_HOTTEST = 1e9
+
+
+def _axes(problem: Problem, name: str, shape: tuple[int, ...]) -> tuple[int, str, str, int]:
+    """A tensor's heads in each sequence, the words for its heads and rows, and its number of rows."""
+    if name in ("dk", "dv"):
+        return problem.kv_heads, "KV head", "key", problem.seq_k
+    if name == "dbias":
+        return shape[1], "head", "row", shape[2]
+    return problem.heads, "head", "row", 1 if name == "dsinks" else problem.seq_q
+
+
+def worst_element(problem: Problem, tally: Tally) -> str:
+    rows = tally.rows
+    at = int(rows.excess.argmax())
+    heads, head_word, row_word, _ = _axes(problem, tally.name, tally.shape)
+    sequence, head = divmod(int(rows.head[at]), heads)
+    place = [
+        f"sequence {sequence}",
+        f"{head_word} {head}",
+        f"{row_word} {rows.row[at]}",
+        f"column {rows.column[at]:.0f}",
+    ]
+    place = {"dsinks": place[1:2], "lse": place[:3]}.get(tally.name, place)
+    return f"{rows.got[at]:.6g} for {rows.exact[at]:.6g} at {', '.join(place)}"
+
+
+def where(problem: Problem, tally: Tally) -> str:
+    rows, wrong = tally.rows, tally.rows.excess > 1
+    if not wrong.any():
+        return "spread over the whole tensor"
+    heads, head_word, row_word, length = _axes(problem, tally.name, tally.shape)
+    sequence, head = np.divmod(rows.head, heads)
+    axes = [(rows.row, row_word), (head, head_word), (sequence, "sequence")]
+    places = [_among(index[wrong], index, word) for index, word in axes if index.max() > 0]
+    text = f"{wrong.sum():,} of {len(wrong):,} checked {row_word}s" + (f": {'; '.join(places)}" if places else "")
+    lengths = lengths_of(problem, sequence[wrong])[row_word == "key"][:, 0] if length > 1 else np.ones(1, np.int64)
+    patterns = [
+        _tile_pattern(rows.row[wrong], rows.row, lengths, row_word),
+        _column_pattern(rows.column[wrong].astype(np.int64), tally.width),
+    ]
+    return "; ".join([text, *filter(None, patterns)])
+
+
+def _among(wrong: Indices, checked: Indices, word: str) -> str:
+    found = np.unique(wrong)
+    if len(found) == len(np.unique(checked)):
+        return f"every {word}"
+    runs = np.split(found, np.flatnonzero(np.diff(found) > 1) + 1)
+    if len(runs) > 4:
+        return f"{len(found):,} {word}s from {found[0]} to {found[-1]}"
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
+    return f"{word}{'s' if len(found) > 1 else ''} {spans}"
+
+
+def _tile_pattern(wrong: Indices, checked: Indices, lengths: Indices, word: str) -> str | None:
+    """A pattern is named only when the wrong rows fill most of it, so that it is no accident."""
+    found, seen = np.unique(wrong), np.unique(checked)
+
+    def fills(pattern: Indices) -> bool:
+        return len(pattern) / 2 < len(found) and len(pattern) < len(seen)
+
+    for tile in _TILES:
+        start = lengths // tile * tile
+        if (wrong >= start).all() and start.min() > 0 and fills(seen[seen >= start.min()]):
+            return f"only the ragged last tile of {tile}"
+        if len(found) > 1 and len(offsets := np.unique(found % tile)) == 1 and fills(seen[seen % tile == offsets[0]]):
+            which = {0: f"the first {word}", tile - 1: f"the last {word}"}.get(int(offsets[0]), f"{word} {offsets[0]}")
+            return f"only {which} of each tile of {tile}"
+        if (
+            found[0] % tile == 0
+            and len(found) == len(whole := seen[np.isin(seen // tile, found // tile)])
+            and fills(whole)
+        ):
+            return f"whole tiles of {tile}"
+    return None
+
+
+def _column_pattern(columns: Indices, width: int) -> str | None:
+    low, high = columns.min(), columns.max()
+    if len(columns) < 16 or high - low + 1 > width / 2:
+        return None
+    return f"worst in column {low}" if low == high else f"worst in columns {low}-{high}"
+
+
+def heat_map(problem: Problem, tally: Tally) -> HeatMap:
+    rows = tally.rows
+    heads, head_word, row_word, length = _axes(problem, tally.name, tally.shape)
+    count = int(rows.head.max()) + 1
+    # Cells of a power of two, so that tiles show.
+    down, across = (
+        2 ** max(0, math.ceil(math.log2(n / most))) for n, most in zip((count, length), _MAP_SIZE, strict=True)
+    )
+    cells = np.full((math.ceil(count / down), math.ceil(length / across)), -1.0)
+    np.maximum.at(cells, (rows.head // down, rows.row // across), rows.error_ratio.clip(max=_HOTTEST))
+    return HeatMap(
+        row_label=head_word if count <= heads else f"sequence x {heads} + {head_word}",
+        column_label=row_word,
+        row_starts=list(range(0, count, down)),
+        column_starts=list(range(0, length, across)),
+        ratios=[[None if ratio < 0 else float(f"{ratio:.3g}") for ratio in line] for line in cells.tolist()],
+    )
