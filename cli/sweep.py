@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 from typer import Exit, Option
 
@@ -29,6 +29,7 @@ def command(
     Repeating a command resumes it. --device also takes a list, or "all".
     """
     from attnbench.frozen import digest
+    from attnbench.measure.figures import Regime
     from attnbench.registry import resolve_all
     from attnbench.reports.progress import show_progress
     from attnbench.reports.text import printable
@@ -37,7 +38,7 @@ def command(
     from attnbench.suites.sweep.scout import scout
 
     options = SweepOptions(
-        regime=errors.one_of("regime", regime.lower(), ("burst", "sustained")), counters=counters, fresh=fresh
+        regime=errors.one_of("regime", regime.lower(), get_args(Regime)), counters=counters, fresh=fresh
     )
     named, request = resolve_all(impl or (), kernel.overrides()), grid.request()
     if spread.wants_cluster() and not dry_run:

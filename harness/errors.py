@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 from enum import IntEnum
+from typing import TypeVar
+
+Name = TypeVar("Name", bound=str)
 
 
 class UsageError(Exception):
@@ -25,8 +28,9 @@ def unknown(what: str, given: str, choices: Iterable[str]) -> UsageError:
     return UsageError(f"Unknown {what} {given!r}.{suggestion} Choose from: {', '.join(known)}.")
 
 
-def one_of(what: str, given: str, choices: Iterable[str]) -> str:
+def one_of(what: str, given: str, choices: Iterable[Name]) -> Name:
     known = list(choices)
-    if given not in known:
-        raise unknown(what, given, known)
-    return given
+    for choice in known:
+        if choice == given:
+            return choice
+    raise unknown(what, given, known)

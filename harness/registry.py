@@ -62,7 +62,7 @@ def registered() -> dict[str, str]:
     # By name, because the harness must not depend on the implementations.
     table = dict(import_module("attnbench.impls").TABLE)
     for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
-        table.setdefault(entry.name, entry.value)
+        table.setdefault(entry.name.lower(), entry.value)
     return table
 
 

@@ -58,6 +58,11 @@ def start_record(
     )
 
 
+def with_notes(start: Start, notes: Iterable[str]) -> Start:
+    """The log can't be edited, so what is learned late goes into a copy of the record, which supersedes it."""
+    return start.but(notes=(*start.notes, *notes))
+
+
 def exit_status(results: Iterable[Result]) -> Exit:
     statuses = {result.status for result in results}
     if statuses.intersection(FINDINGS):

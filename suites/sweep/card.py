@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from attnbench.case import Case
 from attnbench.measure.bench import Bench
+from attnbench.measure.figures import Regime
 from attnbench.records import Group, Result, Start
 from attnbench.store import Run
 from attnbench.suites.runs import Settings
@@ -51,7 +52,7 @@ class Card:
 
 
 @contextmanager
-def open_card(plan: DevicePlan, run: Run, settings: Settings, regime: str) -> Iterator[Card]:
+def open_card(plan: DevicePlan, run: Run, settings: Settings, regime: Regime) -> Iterator[Card]:
     with Bench(plan.device, timeout_s=settings.timeout_s, regime=regime) as bench:
         bench.start()
         with open_runners(plan.specs, plan.device, timeout_s=settings.timeout_s) as runners:

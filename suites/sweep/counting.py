@@ -1,11 +1,10 @@
 """Adds hardware counters to a sweep's results. The profiler is slow to start, so they are read last, all at once."""
 
-import uuid
 from collections.abc import Iterator, Sequence
 
 from attnbench.measure.counters import CountersUnavailable, read_counters
 from attnbench.records import Group, Record, Start
-from attnbench.suites.runs import Settings
+from attnbench.suites.runs import Settings, with_notes
 
 
 def with_counters(device: str, start: Start, groups: Sequence[Group], settings: Settings) -> Iterator[Record]:
@@ -29,5 +28,4 @@ def with_counters(device: str, start: Start, groups: Sequence[Group], settings: 
             return
         missed = sorted({impl for case, impl in wanted if (case, impl) not in found})
         note = f"{len(wanted) - len(found)} results have no counters: {', '.join(missed)} failed under the profiler."
-    settings.observer.note(note)
-    yield start.but(id=uuid.uuid4().hex[:12], notes=(*start.notes, note))
+    yield with_notes(start, [note])

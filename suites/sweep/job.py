@@ -9,10 +9,11 @@ from pathlib import Path
 from attnbench.case import Case
 from attnbench.errors import Exit
 from attnbench.frozen import digest
+from attnbench.measure.figures import Regime
 from attnbench.observer import Observer
 from attnbench.records import Group, Start
 from attnbench.store import RUNS_FOLDER, Log, Run, open_log
-from attnbench.suites.runs import Settings, exit_status, start_record
+from attnbench.suites.runs import Settings, exit_status, start_record, with_notes
 from attnbench.suites.sweep.card import Card, open_card
 from attnbench.suites.sweep.counting import with_counters
 from attnbench.suites.sweep.lanes import merged
@@ -22,7 +23,7 @@ from attnbench.suites.sweep.scout import DevicePlan
 
 @dataclass(frozen=True, kw_only=True)
 class SweepOptions:
-    regime: str = "burst"
+    regime: Regime = "burst"
     counters: bool = False
     # Measure again even what still holds.
     fresh: bool = False
@@ -68,11 +69,15 @@ def sweep(plans: Sequence[DevicePlan], folder: Path, settings: Settings, options
             models[log.run.starts[group.start].environment.device].groups.append(group)
             observer.advance(group)
 
+        for card, start in (pair for model in models.values() for pair in model.cards):
+            if late := [warning for warning in card.bench.warnings() if warning not in start.notes]:
+                log.append(with_notes(start, late))
+
         # The profiler needs the cards' memory.
         stack.close()
         for model in models.values() if options.counters else ():
             card, start = model.cards[0]
-            for record in with_counters(card.plan.device, start, model.groups, settings):
+            for record in with_counters(card.plan.device, log.run.starts[start.id], model.groups, settings):
                 log.append(record)
     results = (result for model in models.values() for group in model.groups for result in group.results)
     # A shard may rightly be left with no case.
@@ -85,8 +90,6 @@ def _start(card: Card, log: Log, settings: Settings) -> Start:
     ceilings = card.bench.ceilings(sorted({case.problem.dtype for case in plan.cases})) if plan.cases else None
     start = start_record("sweep", settings, plan.environment, card.kernels, notes=notes, ceilings=ceilings)
     log.append(start)
-    for note in (*log.run.warnings, *notes):
-        settings.observer.note(note)
     return start
 
 

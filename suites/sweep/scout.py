@@ -1,6 +1,5 @@
 """What each device will run: its cases, and the kernels that can run there."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -34,6 +33,7 @@ class DevicePlan:
                 f"The largest needs {largest / 2**20:,.1f} MiB of memory for its tensors, and each kernel's workspace "
                 f"on top. The device has {self.environment.memory_bytes / 2**20:,.0f} MiB.",
                 *self.notes,
+                *(f"Left out {info.name}: {info.unavailable}" for info in self.absent),
             ]
         )
 
@@ -51,9 +51,7 @@ def scout(
             slow = _SLOW_ON_CPU if device == "cpu" and not request.suite.impls else {}
             worker.device = device
             infos = [describe(spec, worker) for spec in offered if spec.name not in slow]
-            absent = [info for info in infos if info.unavailable]
-            notes = [*workload.notes, *_absence_notes(absent)]
-            notes += [
+            notes = workload.notes + [
                 f"Left out {spec.name}, which on the CPU {slow[spec.name]}. Name it with --impl to run it."
                 for spec in offered
                 if spec.name in slow
@@ -66,15 +64,8 @@ def scout(
                     cases=dict(list(workload.cases.items())[number - 1 :: count]),
                     specs=list(named) or [info.spec for info in infos if not info.unavailable],
                     named=bool(named),
-                    absent=absent,
+                    absent=[info for info in infos if info.unavailable],
                     notes=notes,
                 )
             )
     return plans
-
-
-def _absence_notes(absent: Sequence[KernelInfo]) -> list[str]:
-    by_reason = defaultdict(list)
-    for info in absent:
-        by_reason[info.unavailable].append(info.name)
-    return [f"Left out {', '.join(names)}: {reason}" for reason, names in by_reason.items()]

@@ -1,0 +1,42 @@
+"""Several cards in one host, with CPU workers standing in for them."""
+
+import dataclasses
+from collections import defaultdict
+
+import pytest
+
+from attnbench.errors import Exit
+from attnbench.registry import resolve
+from attnbench.suites.runs import Settings
+from attnbench.suites.sweep.grid import make_request
+from attnbench.suites.sweep.job import SweepOptions, sweep
+from attnbench.suites.sweep.lanes import merged
+from attnbench.suites.sweep.scout import scout
+
+
+def test_cards_of_a_model_share_the_cases_and_every_model_gets_them_all(tmp_path):
+    settings = Settings(device="cpu")
+    request = make_request(None, None, None, {"seq_len": "8,16", "head_dim": "8"})
+    (plan,) = scout(request, [resolve("naive")], settings)
+    cards = [
+        dataclasses.replace(plan, environment=plan.environment.but(device=model, device_uuid=uuid))
+        for model, uuid in (("A", "a1"), ("A", "a2"), ("B", "b1"))
+    ]
+    run, status = sweep(cards, tmp_path, settings, SweepOptions())
+    assert status == Exit.CLEAN
+    done = defaultdict(list)
+    for group in run.groups:
+        done[run.starts[group.start].environment.device_uuid].append(group.case.id)
+    every_case = sorted(case.id for case in plan.cases)
+    assert sorted(done["a1"] + done["a2"]) == sorted(done["b1"]) == every_case
+    assert done["a1"]
+    assert done["a2"]
+
+
+def test_an_error_on_one_card_ends_the_sweep():
+    def failing():
+        yield 1
+        raise OSError("lost")
+
+    with pytest.raises(OSError, match="lost"):
+        list(merged([failing(), iter([2, 3])]))
