@@ -40,12 +40,12 @@ class CannotProbe(Exception):
 
 def _repeat(call: GuardedCall, values: Values) -> Iterator[Sample]:
     """Results may differ in their last bits, so the repeat that strays furthest is judged like any other."""
-    first = furthest = _copy(call.run())
+    first = furthest = call.run().copy()
     distance = 0.0
     for _ in range(_REPEATS[call.device.type]):
         outputs = call.run()
         if (strayed := _distance(first, outputs)) > distance:
-            distance, furthest = strayed, _copy(outputs)
+            distance, furthest = strayed, outputs.copy()
     yield Sample("on a repeat", call.case.problem, values, first)
     if distance:
         yield Sample("on a repeat", call.case.problem, values, furthest)
@@ -200,10 +200,6 @@ def _clone(tree: Any) -> Any:
     if isinstance(tree, tuple | list):
         return tuple(_clone(branch) for branch in tree)
     return tree.detach().clone() if isinstance(tree, Tensor) else tree
-
-
-def _copy(outputs: Outputs) -> Outputs:
-    return Outputs(**{name: _clone(tensor) for name, tensor in vars(outputs).items()})
 
 
 def _distance(one: Outputs, other: Outputs) -> float:

@@ -40,3 +40,7 @@ class Outputs:
     dv: Tensor | None = None
     dbias: Tensor | None = None
     dsinks: Tensor | None = None
+
+    def copy(self) -> "Outputs":
+        """Safe from a kernel that reuses its buffers."""
+        return Outputs(**{name: tensor.clone() for name, tensor in vars(self).items() if tensor is not None})

@@ -12,8 +12,9 @@ from attnbench.guards import REFUSALS, GuardedCall
 from attnbench.inputs.names import conflict
 from attnbench.inputs.values import make_values
 from attnbench.kernel import Kernel
+from attnbench.oracle.dropout import readable
 from attnbench.oracle.findings import Verdict
-from attnbench.oracle.verdict import judge
+from attnbench.oracle.verdict import judge, judge_dropout
 from attnbench.probes import PROBES, CannotProbe, Sample
 from attnbench.records import Result
 from attnbench.tensors import Outputs, Values
@@ -29,14 +30,20 @@ def run_trial(
     if reason := kernel.info.cannot_take(case) or conflict(case, device.type):
         return Result(impl=name, status="unsupported", reason=reason)
     values = values or make_values(case, device)
+    if case.problem.dropout:
+        values = readable(case.problem, values)
     try:
         call, outputs = _first_call(kernel, case, values)
+        first_call_ms = call.elapsed_ms
+        # A second call shows whether the mask changes.
+        runs = [outputs.copy(), call.run()] if case.problem.dropout else []
     except (Exception, SystemExit) as error:
         return _result_of_error(kernel, case, error)
-    first_call_ms = call.elapsed_ms
+    precision = kernel.declaration.precision
 
     def verdict_on(sample: Sample) -> Verdict:
-        precision = kernel.declaration.precision
+        if runs:
+            return judge_dropout(sample.problem, sample.values, runs, precision=precision)
         return judge(sample.problem, sample.values, sample.outputs, precision=precision, diagnose=diagnose)
 
     verdict = verdict_on(Sample("", case.problem, values, outputs))

@@ -61,7 +61,7 @@ class Draft:
         return ((self.positions(self.problem.seq_k) + 0.5) / self.lengths()[1]).clamp(max=1)
 
     def add_logits(self, of_row: Tensor | float, of_key: Tensor | float, size: float) -> None:
-        """Give one channel over to adding `of_row * of_key` to the logits. `size`, their rough size, is split evenly."""
+        """Give one channel over to adding `of_row * of_key`, of about `size`, to the logits."""
         channel = self.seed % self.problem.head_dim
         share = 2.0 ** round(math.log2(size / abs(self.scale)) / 2)
         self.q[..., channel] = of_row / (self.scale * share)

@@ -1,0 +1,53 @@
+"""`attnbench verify`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from attnbench import errors
+from attnbench.cli.options import IMPL_HELP, DTypes, KernelFlags, RunFlags
+
+
+def command(
+    impl: Annotated[str, Argument(help=IMPL_HELP)],
+    *,
+    dtype: DTypes = None,
+    baseline: Annotated[
+        Path | None, Option(help="An earlier run. Only new failures and lost coverage then count as findings.")
+    ] = None,
+    run: RunFlags,
+    kernel: KernelFlags,
+) -> None:
+    """Run the conformance suite on one implementation."""
+    from attnbench.registry import resolve
+    from attnbench.reports.progress import show_progress
+    from attnbench.reports.text import printable
+    from attnbench.store import LOG_NAME
+    from attnbench.suites.runs import new_folder
+    from attnbench.suites.sweep.axes import parse_flag
+    from attnbench.suites.verify.baseline import read_baseline
+    from attnbench.suites.verify.job import verify
+
+    spec = resolve(impl, kernel.overrides())
+    dtypes = None if dtype is None else [str(name) for name in parse_flag("dtype", dtype)]
+    earlier = None if baseline is None else read_baseline(baseline)
+    folder = run.out or new_folder("verify", spec.name)
+    try:
+        with show_progress() as observer:
+            outcome = verify(spec, folder, run.settings(observer), dtypes, earlier)
+    except KeyboardInterrupt:
+        if (folder / LOG_NAME).is_file():
+            print(printable(f"Interrupted. {folder} keeps what is done; attnbench report shows it."), file=sys.stderr)
+        raise Exit(errors.Exit.INTERRUPTED) from None
+
+    # pandas is slow to import, and bad input should not wait for it.
+    from attnbench.reports.present import present
+
+    present([outcome.run], folder)
+    if outcome.lines:
+        print(printable("\n".join(("", *outcome.lines))))
+    if outcome.status == errors.Exit.USAGE:
+        raise errors.UsageError("No case could run. The reasons are above.")
+    raise Exit(outcome.status)

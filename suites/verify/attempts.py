@@ -1,0 +1,48 @@
+"""Runs cases, and counts what they cost in lost workers."""
+
+from collections.abc import Callable, Generator
+
+from attnbench.case import Case
+from attnbench.records import Result
+
+Step = tuple[Case, Result]
+# Yields each case that it runs, and returns the result that it wants to act on.
+Attempt = Generator[Step, None, Result]
+
+# A lost worker costs seconds, and a hang costs minutes.
+_HANG_WEIGHT = 4
+_MOST_LOSSES = 12
+_MOST_LOSSES_WITHOUT_A_RESULT = 5
+
+
+class GaveUp(Exception):
+    """The kernel has crashed or hung its worker too often to go on."""
+
+
+class Attempts:
+    """`lost` says whether the last check cost the worker."""
+
+    def __init__(self, check: Callable[[Case], Result], lost: Callable[[], bool] = lambda: False) -> None:
+        self._check, self._lost = check, lost
+        self.results: dict[Case, Result] = {}
+        self.fatal: set[Case] = set()
+        self._losses = 0
+        self._has_returned = False
+
+    def run(self, case: Case) -> Attempt:
+        """A case is run and yielded only once."""
+        if case not in self.results:
+            if self._losses >= (_MOST_LOSSES if self._has_returned else _MOST_LOSSES_WITHOUT_A_RESULT):
+                raise GaveUp(f"the kernel crashed or hung its process in {len(self.fatal)} cases")
+            result = self.results[case] = self._check(case)
+            self._has_returned |= returned(result)
+            if result.status == "timeout" or (result.status in ("crashed", "oom") and self._lost()):
+                self.fatal.add(case)
+                self._losses += _HANG_WEIGHT if result.status == "timeout" else 1
+            yield case, result
+        return self.results[case]
+
+
+def returned(result: Result) -> bool:
+    """Whether the kernel gave something to judge."""
+    return result.status in ("ok", "wrong")

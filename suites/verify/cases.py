@@ -1,0 +1,19 @@
+"""The suite as a plain list, for callers that can't adapt it to what the kernel declines."""
+
+from collections.abc import Sequence
+
+from attnbench.case import Case
+from attnbench.records import Environment
+from attnbench.registry import KernelInfo
+from attnbench.suites.verify.factors import dtypes_for, factors_for
+from attnbench.suites.verify.rows import case_of
+from attnbench.suites.verify.sections import Planner
+
+
+def conformance_cases(info: KernelInfo, device: Environment | str, dtypes: Sequence[str] | None = None) -> list[Case]:
+    """What `verify` runs, after its survey, on a kernel that declines nothing beyond its declaration."""
+    if not dtypes_for(info, dtypes):
+        return []
+    device_type = device if isinstance(device, str) else device.device_type
+    sections = Planner(info, device_type, factors_for(info, device_type, dtypes)).sections()
+    return list(dict.fromkeys(case_of(row, info.causal_corner) for section in sections for row in section.rows))
