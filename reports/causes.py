@@ -53,6 +53,13 @@ class Cause:
         varies = len({entry.result.reason for entry in self.entries}) > 1
         return "out of memory" if result.status == "oom" else f"{result.reason}{' (and the like)' * varies}"
 
+    @property
+    def gist(self) -> str:
+        """The reason without its advice, and on a CPU without which GPU it takes."""
+        on_cpu = self.example.start.environment.device_type == "cpu"
+        reason = self.example.result.reason
+        return reason.partition(" (" if on_cpu and reason.startswith("needs a CUDA GPU") else ": ")[0]
+
 
 @dataclass(frozen=True)
 class Reproducer:

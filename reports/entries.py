@@ -78,7 +78,7 @@ class Standing:
 
 
 def standing_results(runs: Sequence[Run]) -> Standing:
-    starts = sorted({id_: start for run in runs for id_, start in run.starts.items()}.values(), key=began)
+    starts = starts_of(runs)
     history = _history(runs)
     latest: dict[tuple[str, str, str], Entry] = {}
     other_regimes: dict[tuple[str, str, str], set[str]] = {}
@@ -110,6 +110,13 @@ def _is_retry(entry: Entry, earlier: Entry | None) -> bool:
     if earlier is None or not entry.is_check or earlier.start is not entry.start:
         return False
     return earlier.result.status in FINDINGS and entry.result.saved_case is None
+
+
+def starts_of(runs: Sequence[Run]) -> list[Start]:
+    """Oldest first. A command writes its start again as it learns more, so of several copies the fullest stands."""
+    copies = sorted((s for run in runs for s in run.starts.values()), key=lambda s: (len(s.notes), bool(s.ceilings)))
+    fullest = {start.id: start for start in copies}
+    return sorted((fullest[id_] for id_ in dict.fromkeys(id_ for run in runs for id_ in run.starts)), key=began)
 
 
 def began(start: Start) -> float:

@@ -7,22 +7,20 @@ from pathlib import Path
 from attnbench.errors import UsageError
 from attnbench.frozen import digest
 from attnbench.records import Group, Result
-from attnbench.reports.entries import began
+from attnbench.reports.entries import starts_of
 from attnbench.store import Run, open_log, write_atomically
 
 
 def merge_runs(runs: Sequence[Run], folder: Path) -> Run:
     """Add to the run in `folder` whatever it lacks of `runs`, saved failures included."""
-    starts = {start_id: start for run in runs for start_id, start in run.starts.items()}
     with open_log(folder) as log:
-        if log.run.starts.keys() - starts.keys():
+        if log.run.starts.keys() - {start_id for run in runs for start_id in run.starts}:
             raise UsageError(f"{folder} holds another run. Name it too to merge into it, or choose another --out.")
-        for start in sorted(starts.values(), key=began):
-            if start.id not in log.run.starts:
+        for start in starts_of([log.run, *runs]):
+            if start != log.run.starts.get(start.id):
                 log.append(start)
         held = Counter(map(_identity, log.run.groups))
-        warnings = list(log.run.warnings)
-        for run in sorted(runs, key=lambda run: max(map(began, run.starts.values()))):
+        for run in runs:
             seen: Counter[tuple[str, ...]] = Counter()
             for group in run.groups:
                 seen[identity := _identity(group)] += 1
@@ -30,8 +28,7 @@ def merge_runs(runs: Sequence[Run], folder: Path) -> Run:
                     held[identity] += 1
                     results = [_with_files(result, run.folder, folder, group.start) for result in group.results]
                     log.append(group.but(results=results))
-            warnings += run.warnings
-        log.run.warnings = warnings
+            log.run.warnings += run.warnings
         return log.run
 
 

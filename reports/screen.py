@@ -50,8 +50,8 @@ class Screen:
     def _table(self, headers: Sequence[str], rows: Iterable[Sequence[Cell]], names: int, gap: int) -> Table:
         table = Table(box=None, padding=(0, 0, 0, gap), pad_edge=False)
         for place, header in enumerate(headers):
-            justify = "left" if place == names else "right"
-            table.add_column(self._text((header, "dim")), justify=justify, no_wrap=place != names, overflow="fold")
+            title, is_figure = self._text((header, "dim")), place != names
+            table.add_column(title, justify="right" if is_figure else "left", no_wrap=is_figure, overflow="fold")
         for row in rows:
             table.add_row(*map(self._text, row))
         return table

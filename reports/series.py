@@ -29,7 +29,8 @@ def split_series(cases: Mapping[str, Case]) -> list[Series]:
             [[case_id] for case_id in family],
         ]
         usable = (way for way in ways if all(len({cases[c].problem.seq_k for c in part}) == len(part) for part in way))
-        families += min(usable, key=len)
+        fewest = min(usable, key=len)
+        families.extend(fewest)
     name_seed = len({case.inputs.seed for case in cases.values()}) > 1
     return [_series({case_id: cases[case_id] for case_id in family}, name_seed) for family in families]
 

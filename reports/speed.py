@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from attnbench.measure.stats import paired_ratio, ratio_of_blocks
 from attnbench.reports.entries import Entry
@@ -35,10 +36,19 @@ class Speed:
 
 def speed_of(entry: Entry, other: Entry) -> Speed:
     """Above 1, `entry` is the faster. Both must have a timing."""
-    assert entry.timing
-    assert other.timing
     if entry is other:
         return Speed(1.0, 0.0, paired=True, bounded=True)
+    if entry.impl < other.impl:
+        return _speed_of(entry, other)
+    reverse = _speed_of(other, entry)
+    return Speed(1 / reverse.ratio, reverse.margin, reverse.paired, reverse.bounded)
+
+
+# The ranking, the means and the winners all ask about the same pairs.
+@lru_cache(maxsize=2**16)
+def _speed_of(entry: Entry, other: Entry) -> Speed:
+    assert entry.timing
+    assert other.timing
     if entry.group is other.group:
         ratio = paired_ratio(entry.timing, other.timing)
     else:

@@ -10,7 +10,7 @@ from attnbench.reports.text import printable
 
 _TEXT, _WHOLE, _REAL, _FLAG = "string", "Int64", "Float64", "boolean"
 # Scripts depend on the names and the order: add only at the end.
-COLUMNS = {
+COLUMNS: dict[str, Any] = {
     **dict.fromkeys(("case_id", "impl", "device", "device_uuid", "dtype", "pass"), _TEXT),
     **dict.fromkeys(("batch", "heads", "kv_heads", "seq_q", "seq_k", "head_dim"), _WHOLE),
     "causal": _FLAG,

@@ -37,6 +37,8 @@ def print_report(report: Report, screen: Screen) -> None:
     for contest in report.contests:
         for means in contest.means:
             _means(means, contest.workload, screen, name_workload=len(report.contests) > 1)
+        if contest.means:
+            screen.say("Geometric means, with the number of cases. Above 1 is faster.", indent=2, style="dim")
     for contest in report.contests:
         _decision(contest, screen)
     if not report.standing.entries:
@@ -101,11 +103,22 @@ def _omissions(report: Report, screen: Screen) -> None:
     if report.omissions:
         screen.heading("Left out" if report.contests else "Declined or not run")
     name_kernel = bool(report.contests) or len(report.coverages) > 1
-    for cause in report.omissions[:_OMISSIONS]:
+    absent: dict[str, list[str]] = {}
+    declined = []
+    for cause in report.omissions:
+        if cause.example.result.status == "unavailable":
+            absent.setdefault(cause.gist + _on(cause, report), []).append(cause.example.impl)
+        else:
+            declined.append(cause)
+    for cause in declined[:_OMISSIONS]:
         who = f"{cause.example.impl}{_on(cause, report)}, " * name_kernel
         screen.say(f"{who}{counted(len(cause.entries), 'case')}: {cause.reason}", indent=2)
-    if rest := report.omissions[_OMISSIONS:]:
+    if rest := declined[_OMISSIONS:]:
         screen.say(f"{counted(len(rest), 'more reason')} in report.html.", indent=2)
+    for why, kernels in absent.items():
+        screen.say(f"{', '.join(kernels)}: {why}", indent=2)
+    if absent:
+        screen.say("attnbench list says what each needs, and how to install it.", indent=2, style="dim")
 
 
 def _failures(report: Report, screen: Screen) -> None:
@@ -151,7 +164,6 @@ def _coverage(coverage: Coverage, screen: Screen) -> None:
 
 def _means(means: Means, workload: Workload, screen: Screen, *, name_workload: bool) -> None:
     screen.heading(f"Speed against {means.against}{f' [{workload.title}]' * name_workload}")
-    screen.say("Geometric means, with the number of cases. Above 1 is faster.", style="dim")
     parts = list(means.ratios.columns)
     for first in range(0, len(parts), _MEANS_ACROSS):
         across = parts[first : first + _MEANS_ACROSS]

@@ -17,6 +17,7 @@ class Workload:
     regime: str | None
     # By case id, then by kernel. Untimed results belong to every regime.
     cases: dict[str, dict[str, Entry]]
+    # Less those that the device can't run at all.
     kernels: list[str]
     # The kernels that were wrong, crashed or hung on this device, with those results.
     faults: dict[str, list[Entry]]
@@ -45,11 +46,11 @@ def split_workloads(entries: Sequence[Entry], baseline: str | None) -> list[Work
     for entry in entries:
         if not entry.is_check:
             by_device.setdefault(entry.device, []).append(entry)
-    return [
-        _workload(device, regime, found, baseline)
-        for device, found in by_device.items()
-        for regime in list(dict.fromkeys(entry.timing.regime for entry in found if entry.timing)) or [None]
-    ]
+    workloads: list[Workload] = []
+    for device, found in by_device.items():
+        regimes: list[str | None] = [entry.timing.regime for entry in found if entry.timing]
+        workloads += (_workload(device, regime, found, baseline) for regime in dict.fromkeys(regimes or [None]))
+    return workloads
 
 
 def _workload(device: str, regime: str | None, entries: Sequence[Entry], baseline: str | None) -> Workload:
@@ -62,7 +63,8 @@ def _workload(device: str, regime: str | None, entries: Sequence[Entry], baselin
             cases.setdefault(entry.case_id, {})[entry.impl] = entry
         if entry.result.status in FINDINGS:
             faults.setdefault(entry.impl, []).append(entry)
-    kernels = list(dict.fromkeys(impl for by_kernel in cases.values() for impl in by_kernel))
+    present = (entry for found in cases.values() for entry in found.values() if entry.result.status != "unavailable")
+    kernels = list(dict.fromkeys(entry.impl for entry in present))
     with_times = {entry.impl for entry in timed}
     choices = [baseline] if baseline else sorted((*_USUAL_BASELINES, *kernels), key=lambda impl: impl in faults)
     chosen = next((impl for impl in choices if impl in with_times), None)

@@ -37,6 +37,14 @@ def test_a_sweep_shows_figures_omissions_and_failures_and_ends_with_the_decision
     assert re.search(".*".join(map(re.escape, expected)), flat(shown)), shown
 
 
+def test_unavailable_kernels_are_said_once(log, report_command):
+    absent = [Result(impl=name, status="unavailable", reason=f"needs a package: pip install {name}") for name in "xy"]
+    _, shown = report_command(log.start().add(log.case(), *absent, a=1, b=2).save())
+    assert "  x, y: needs a package\n" in shown
+    assert shown.count("needs a package") == 1
+    assert "pip install y" in (log.folder / "report.html").read_text()
+
+
 def test_nothing_is_cut_off_at_80_columns(log, report_command):
     name = "~" * 150
     counters = Counters(read_bytes=1000 * 2**30, written_bytes=0, method="ncu")
