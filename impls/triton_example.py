@@ -11,6 +11,9 @@ from attnbench import register
 from attnbench.impls.backends import needs_gpu, needs_package
 
 _LARGEST_DIM = 256
+# The interpreter takes tens of milliseconds for a tile of scores, almost whatever its size.
+_CPU = {"ROWS": 128, "KEYS": 256}
+_INTERPRETED_TILES = 1024
 
 
 @functools.cache
@@ -40,7 +43,9 @@ def attention(
     """Our Triton kernel, forward and backward; on the CPU, under Triton's interpreter."""
     if max(q.shape[-1], v.shape[-1]) > _LARGEST_DIM:
         raise NotImplementedError(f"it takes head dims up to {_LARGEST_DIM}")
-    (_, seq_q, heads, dim), (_, seq_k, kv_heads, _) = q.shape, k.shape
+    (batch, seq_q, heads, dim), (_, seq_k, kv_heads, _) = q.shape, k.shape
+    if q.is_cpu and batch * heads * -(-seq_q // _CPU["ROWS"]) * -(-seq_k // _CPU["KEYS"]) > _INTERPRETED_TILES:
+        raise NotImplementedError(f"over {_INTERPRETED_TILES} tiles would take Triton's interpreter too long")
     left, right = window_size[0], 0 if causal else window_size[1]
     # An open side is one that reaches past every key.
     lowest = seq_k - seq_q - (seq_k if left < 0 else min(left, seq_k))
@@ -94,8 +99,7 @@ def _launch(name: str, tensors: tuple[Tensor, ...], *others: Tensor | float) -> 
 
 def _tiling(name: str, q: Tensor, v: Tensor) -> dict[str, int]:
     if q.is_cpu:
-        # The interpreter's time goes by the number of tiles.
-        return {"ROWS": 128, "KEYS": 256}
+        return _CPU
     # Wider rows leave room for fewer of them in registers and shared memory.
     row_bytes = max(q.shape[-1], v.shape[-1]) * q.element_size()
     if q.dtype == torch.float32:

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from attnbench.case import Captured
 from attnbench.errors import UsageError
 from attnbench.frozen import Frozen, first_complaint
 from attnbench.problem import Problem
+from attnbench.store import write_atomically
 
 if TYPE_CHECKING:
     import torch
@@ -107,19 +107,7 @@ def write_layers(path: Path, layers: Mapping[int, Layer], about: Mapping[str, st
         )
     content = save(tensors, {**about, _FORMAT_KEY: str(FORMAT), "layers": _ENTRIES.dump_json(entries).decode()})
     check_size("The capture", len(content))
-    draft = path.with_name(f".attnbench-capture-{os.getpid()}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise UsageError(f"Can't write {path}: {error.strerror or error}.") from None
+    write_atomically(path, content)
 
 
 def check_size(what: str, size: int) -> None:

@@ -1,0 +1,134 @@
+import warnings
+
+import pytest
+import torch
+from feature_cases import OPTIONS, case_of, trial
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from attnbench import kernel, registry
+from attnbench.case import Case
+from attnbench.impls import TABLE, plain, plans, sdpa
+from attnbench.problem import Problem
+
+ON_THE_CPU = {"naive", "chunked", "online", "sdpa", "flex", "triton"}
+
+
+def failures(impl, cases, device="cpu", allowed=("ok",)):
+    results = {case.label: trial(impl, case, device) for case in cases}
+    assert any(result.status == "ok" for result in results.values())
+    tried = {label: result for label, result in results.items() if not result.reason.startswith("lacks")}
+    return {label: f"{r.status}: {r.reason}{r.detail}" for label, r in tried.items() if r.status not in allowed}
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_each_describes_itself_anywhere(name):
+    loaded = kernel.load(registry.resolve(name))
+    assert loaded.declaration.name == name
+    assert 20 < len(loaded.info.summary) < 90
+    if name not in ON_THE_CPU:
+        assert loaded.declaration.unavailable(torch.device("cpu")).startswith("needs a CUDA GPU")
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+@pytest.mark.parametrize("impl", ["naive", "chunked", "online", "sdpa"])
+def test_every_option_with_gradients(impl, dtype, monkeypatch):
+    monkeypatch.setitem(plain._TILE, "cpu", 32)
+    assert not failures(impl, [case_of(name, "bwd", dtype) for name in OPTIONS])
+
+
+@pytest.mark.parametrize("impl", ["naive", "chunked", "online"])
+def test_fp8_inputs(impl):
+    assert not failures(impl, [case_of(name, dtype="fp8") for name in ("gqa", "packed", "paged")])
+
+
+@pytest.mark.parametrize("function", [plain.chunked, plain.online])
+def test_backward_keeps_no_scores(function):
+    kept = []
+    q, k, v = torch.randn(3, 1, 1024, 1, 8, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
+        function(q, k, v)
+    assert 0 < sum(kept) < 1024**2 / 8
+
+
+def test_sdpa_builds_a_mask_only_where_it_must_and_only_once(monkeypatch):
+    given = []
+    monkeypatch.setattr(sdpa, "scaled_dot_product_attention", lambda q, k, v, *rest, **_: given.append(rest))
+    k = torch.zeros(1, 1, 9, 8)
+    for seq_q in (9, 1, 4, 4):
+        sdpa.sdpa(k[:, :, :seq_q], k, k, causal=True)
+    assert given[:2] == [(None, 0.0, True), (None, 0.0, False)]
+    assert given[2][0] is given[3][0]
+    assert plans.aligned(given[2][0]) is given[2][0]
+
+
+def test_sdpa_hides_none_of_torchs_bugs():
+    """torch 2.13's CPU kernel gives NaN here. Whatever it gives, we pass on."""
+    q, k, v = torch.randn(3, 1, 1, 8, 8)
+    direct = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=-0.5)
+    torch.testing.assert_close(sdpa.sdpa(q, k, v, causal=True, softmax_scale=-0.5), direct, equal_nan=True)
+
+
+def test_a_forced_backend_declines_with_torchs_reason():
+    def can_use(params, explain):
+        if explain:
+            warnings.warn("head_dim is too large (Triggered internally at sdp_utils.cpp:1.)", stacklevel=1)
+        return False
+
+    with pytest.raises(NotImplementedError, match=r"^head_dim is too large$"):
+        sdpa._require(can_use, None)
+    for impl in ("cudnn", "sdpa-efficient"):
+        assert trial(impl, case_of("plain")).status == "unsupported"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "fp16", "seq_q": 130, "seq_k": 300, "causal": True, "kv_heads": 1},
+        {"dtype": "bf16", "seq_q": 150, "seq_k": 20, "causal": True, "scale": -0.5, "value_dim": 40},
+        {"dtype": "fp32", "seq_q": 270, "window": (140, 3), "heads": 1},
+    ],
+    ids=lambda options: options["dtype"],
+)
+def test_triton_under_the_interpreter(options):
+    language = pytest.importorskip("triton.language")
+    before = dict(vars(language.core)), dict(vars(language))
+    problem = Problem(**{"batch": 1, "heads": 2, "head_dim": 20, **options})
+    assert not failures("triton", [Case(problem=problem, pass_="bwd")])
+    for module, names in zip((language.core, language), before, strict=True):
+        assert all(getattr(module, name) is value for name, value in names.items())
+
+
+def test_flex_translates_its_options(monkeypatch):
+    """Without the compiler, which takes half a minute for each case."""
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    names = ["causal-window", "softcap", "alibi", "causal-bias", "causal-mask", "packed-alibi", "packed-window"]
+    with warnings.catch_warnings(action="ignore"):
+        assert not failures("flex", [case_of(name, dtype="fp32") for name in names])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("impl", [name for name in TABLE if name not in ("flex", "fa4")])
+def test_on_the_gpu(impl):
+    why_not = kernel.load(registry.resolve(impl)).declaration.unavailable
+    if why_not and (reason := why_not(torch.device("cuda", 0))):
+        pytest.skip(reason)
+    cases = [case_of(name, pass_) for name in OPTIONS for pass_ in ("fwd", "bwd")]
+    assert not failures(impl, cases, "cuda:0", allowed=("ok", "unsupported"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("impl", ["flex", "fa4"])
+def test_compiled_backends_on_the_gpu(impl):
+    if reason := kernel.load(registry.resolve(impl)).declaration.unavailable(torch.device("cuda", 0)):
+        pytest.skip(reason)
+    assert not failures(impl, [case_of("causal-window", "bwd"), case_of("packed-causal")], "cuda:0")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("impl", ["cudnn", "sdpa-efficient"])
+def test_a_forced_backend_leaves_torchs_settings(impl):
+    switches = [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(switches):
+        assert trial(impl, case_of("window"), "cuda:0").status == "ok"
+        assert torch.backends.cuda.math_sdp_enabled()
+        assert not torch.backends.cuda.flash_sdp_enabled()

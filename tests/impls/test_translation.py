@@ -1,0 +1,130 @@
+"""The adapters of backends that need a GPU, judged on the CPU over stand-ins."""
+
+import os
+import sys
+from importlib import metadata
+
+import pytest
+import torch
+from feature_cases import OPTIONS, case_of, trial
+from stand_ins import flash, fmha, infer
+
+from attnbench.impls import backends, fa2, fa4, flash_infer, flash_packages, sage
+from attnbench.impls import fmha as xformers
+
+MODULES = {
+    "flash_attn.flash_attn_interface": flash.VERSION_2,
+    "flash_attn_interface": flash.VERSION_3,
+    "flash_attn.cute": flash.VERSION_4,
+    "sageattention": flash,
+    "flashinfer": infer,
+    "xformers.ops.fmha": fmha,
+    "xformers.ops.fmha.attn_bias": fmha,
+}
+CACHES = [fa4._backend, sage._backend, xformers._backend, flash_infer._backend, flash_infer._plan]
+CACHES += [flash_packages._version_2, flash_packages._version_3]
+# Cases that use only features which the adapter names, and that its backend still can't do.
+DECLINED = {
+    "fa2": set(),
+    "flash-attn": {"paged"},
+    "fa3": set(),
+    "fa4": set(),
+    "flashinfer": {"window"},
+    "xformers": {"packed-empty-rows"},
+    "sageattention": {"few-queries", "empty-rows", "packed-causal", "packed-empty-rows"},
+}
+
+
+@pytest.fixture(autouse=True)
+def stand_ins(monkeypatch):
+    for name, module in MODULES.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setattr(fa2, "_forward", flash.in_torch)
+    monkeypatch.setattr(fa2, "_TAKES_PAGES", True)
+    monkeypatch.setattr(flash_infer, "_WORKSPACE_BYTES", 16)
+    for cache in CACHES:
+        cache.cache_clear()
+    yield
+    for cache in CACHES:
+        cache.cache_clear()
+
+
+@pytest.mark.parametrize("impl", DECLINED)
+def test_every_convention_is_translated(impl):
+    results = {name: trial(impl, case_of(name)) for name in OPTIONS}
+    not_ok = {name: r for name, r in results.items() if r.status != "ok" and not r.reason.startswith("lacks")}
+    found = {name: r.status if r.status == "unsupported" else r.reason + r.detail for name, r in not_ok.items()}
+    assert found == dict.fromkeys(DECLINED[impl], "unsupported")
+    assert results["causal"].status == "ok"
+
+
+@pytest.mark.parametrize("impl", ["fa2", "flash-attn", "fa3", "fa4", "xformers"])
+@pytest.mark.parametrize("name", ["few-queries", "odd-dim", "packed-causal"])
+def test_gradients_pass_through(impl, name):
+    assert trial(impl, case_of(name, "bwd")).status == "ok"
+
+
+@pytest.mark.parametrize("impl", ["fa2", "flash-attn", "fa3"])
+def test_backward_over_a_cache_is_declined(impl):
+    result = trial(impl, case_of("cache", "bwd"))
+    assert result.status == "unsupported"
+    assert "KV cache" in result.reason
+
+
+def test_a_plan_is_made_once_and_again_when_the_lengths_change():
+    q, k, v = torch.randn(3, 2, 8, 2, 16).bfloat16()
+    lengths = torch.tensor([8, 3], dtype=torch.int32)
+    infer.PLANS.clear()
+    first, second = (flash_infer.flashinfer(q, k, v, cache_seqlens=lengths) for _ in range(2))
+    assert len(infer.PLANS) == 1
+    lengths[1] = 8
+    third = flash_infer.flashinfer(q, k, v, cache_seqlens=lengths)
+    assert first.equal(second)
+    assert not first.equal(third)
+
+
+@pytest.mark.parametrize(("before", "during"), [(None, "1"), ("0", "0")])
+def test_fa4_caches_on_disk_unless_told_not_to(monkeypatch, before, during):
+    monkeypatch.delenv(fa4._DISK_CACHE, raising=False)
+    if before:
+        monkeypatch.setenv(fa4._DISK_CACHE, before)
+    monkeypatch.setattr(fa4, "import_module", lambda name: os.environ[fa4._DISK_CACHE])
+    assert fa4._backend() == during
+    assert os.environ.get(fa4._DISK_CACHE) == before
+
+
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [
+        ("FlashAttention forward only supports head dimension at most 256", "unsupported"),
+        ("Input tensor must have contiguous last dimension", "unsupported"),
+        ("CUDA error: invalid configuration argument", "crashed"),
+        ("CUDA error: operation not supported", "crashed"),
+        ("shape '[4, 2, 2, 64]' is invalid for input of size 768", "crashed"),
+        ("CUDA out of memory.", "oom"),
+    ],
+)
+def test_only_a_clean_refusal_declines(monkeypatch, message, status):
+    def fail(*arguments, **keywords):
+        raise RuntimeError(message)
+
+    monkeypatch.setattr(fa2, "_forward", fail)
+    result = trial("fa2", case_of("plain"))
+    assert result.status == status
+    assert message in result.reason
+
+
+def test_packages_are_found_by_distribution_not_by_import_name(monkeypatch):
+    def version(name):
+        if name != "flash-attn-4":
+            raise metadata.PackageNotFoundError(name)
+        return "4.0.0"
+
+    def broken():
+        raise ImportError("undefined symbol")
+
+    monkeypatch.setattr(metadata, "version", version)
+    cpu, importable = torch.device("cpu"), flash_packages._version_2
+    assert backends.needs_package("flash-attn", "get it", importable)(cpu) == "needs the flash-attn package: get it"
+    assert backends.needs_package("flash-attn-4", "get it", importable)(cpu) is None
+    assert "undefined symbol" in backends.needs_package("flash-attn-4", "get it", broken)(cpu)

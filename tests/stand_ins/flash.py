@@ -1,0 +1,128 @@
+"""FlashAttention 2, 3 and 4, and SageAttention, whose functions differ mostly in their parameters' names."""
+
+import itertools
+import math
+from types import SimpleNamespace
+
+import torch
+
+from attnbench.impls.plain import chunked
+
+CU = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+
+
+def attend(q, k, v, scale, causal, window=(-1, -1), softcap=0.0, lengths=(), **others):
+    others.update(zip(CU, lengths, strict=False))
+    others.update(softmax_scale=scale, causal=causal, window_size=window, softcap=softcap)
+    return chunked(q, k, v, return_lse=True, **others)
+
+
+def as_version_2(out, lse, causal, window, slopes, q_lens, k_lens, longest):
+    """Its LSE is +inf in an empty row, and under a plain causal mask its ALiBi adds slope * key."""
+    lse = lse.clone()
+    if slopes is not None and (causal or window[1] == 0) and (window[0] < 0 or window[0] >= longest):
+        starts = [0, *itertools.accumulate(q_lens)]
+        for index, (q_len, k_len) in enumerate(zip(q_lens, k_lens, strict=True)):
+            rows = lse[index] if lse.ndim == 3 else lse[:, starts[index] : starts[index + 1]]
+            rows += (slopes[index] if slopes.ndim == 2 else slopes)[:, None] * torch.arange(k_len - q_len, k_len)
+    return out, lse.masked_fill(lse == -math.inf, math.inf)
+
+
+# fmt: off
+def dense_2(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0,
+            alibi_slopes=None, deterministic=False, return_attn_probs=False):
+    found = attend(q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes=alibi_slopes, dropout_p=dropout_p)
+    lengths = [q.shape[1]] * len(q), [k.shape[1]] * len(q), k.shape[1]
+    return (*as_version_2(*found, causal, window_size, alibi_slopes, *lengths), None) if return_attn_probs else found[0]
+
+
+def varlen_2(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=0.0, softmax_scale=None,
+             causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, deterministic=False,
+             return_attn_probs=False, block_table=None):
+    found = attend(q, k, v, softmax_scale, causal, window_size, softcap,
+                   (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), alibi_slopes=alibi_slopes)
+    lengths = cu_seqlens_q.diff().tolist(), cu_seqlens_k.diff().tolist(), max_seqlen_k
+    return (*as_version_2(*found, causal, window_size, alibi_slopes, *lengths), None) if return_attn_probs else found[0]
+
+
+def kvcache_2(q, k_cache, v_cache, k=None, v=None, *, cache_seqlens=None, block_table=None, softmax_scale=None,
+              causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, num_splits=0,
+              return_softmax_lse=False):
+    if block_table is not None and k_cache.shape[1] % 256:
+        raise RuntimeError("Paged KV cache block size must be divisible by 256")
+    found = attend(q, k_cache, v_cache, softmax_scale, causal, window_size, softcap, alibi_slopes=alibi_slopes,
+                   cache_seqlens=cache_seqlens, block_table=block_table)
+    lengths = [q.shape[1]] * len(q), cache_seqlens.tolist(), k_cache.shape[1]
+    return as_version_2(*found, causal, window_size, alibi_slopes, *lengths) if return_softmax_lse else found[0]
+
+
+def in_torch(query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, return_debug_mask, *,
+             scale=None, window_size_left=None, window_size_right=None, seqused_k=None, block_table=None):
+    """aten._flash_attention_forward."""
+    assert query.shape[-1] % 8 == 0
+    window = tuple(-1 if side is None else side for side in (window_size_left, window_size_right))
+    if seqused_k is None:
+        lengths = () if cum_seq_q is None else (cum_seq_q, cum_seq_k, max_q, max_k)
+        out, lse = attend(query, key, value, scale, is_causal, window, lengths=lengths, dropout_p=dropout_p)
+    else:
+        if block_table is None:
+            key, value = (torch.stack(t.split(cum_seq_k.diff().tolist())) for t in (key, value))
+        out, lse = attend(torch.stack(query.split(cum_seq_q.diff().tolist())), key, value, scale, is_causal, window,
+                          cache_seqlens=seqused_k, block_table=block_table)
+        out, lse = torch.cat(list(out)), torch.cat(list(lse), dim=1)
+    return out, lse.masked_fill(lse == -math.inf, math.inf), None, None, None
+
+
+def dense_3(q, k, v, softmax_scale=None, causal=False, *, window_size=(-1, -1), softcap=0.0, num_splits=1,
+            return_attn_probs=False):
+    found = attend(q, k, v, softmax_scale, causal, window_size, softcap)
+    return found if return_attn_probs else found[0]
+
+
+def varlen_3(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q=None, seqused_k=None,
+             softmax_scale=None, causal=False, *, window_size=(-1, -1), softcap=0.0, num_splits=1):
+    """As in the builds that return no LSE."""
+    lengths = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    return attend(q, k, v, softmax_scale, causal, window_size, softcap, lengths)[0]
+
+
+def kvcache_3(q, k_cache, v_cache, k=None, v=None, *, cache_seqlens=None, page_table=None, softmax_scale=None,
+              causal=False, window_size=(-1, -1), softcap=0.0, num_splits=0, return_softmax_lse=False):
+    found = attend(q, k_cache, v_cache, softmax_scale, causal, window_size, softcap, cache_seqlens=cache_seqlens,
+                   block_table=page_table)
+    return (*found, None, None) if return_softmax_lse else found[0]
+
+
+def varlen_4(q, k, v, qv=None, cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None, *,
+             seqused_k=None, page_table=None, softmax_scale=None, causal=False, window_size=(None, None),
+             learnable_sink=None, softcap=0.0, num_splits=1, return_lse=False):
+    assert -1 not in window_size
+    window = tuple(-1 if side is None else side for side in window_size)
+    out, lse = attend(q, k, v, softmax_scale, causal, window, softcap,
+                      (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), sinks=learnable_sink,
+                      cache_seqlens=seqused_k, block_table=page_table)
+    return out, lse if return_lse else None
+
+
+def dense_4(q, k, v, *, softmax_scale=None, causal=False, window_size=(None, None), learnable_sink=None, softcap=0.0,
+            num_splits=1, return_lse=False):
+    return varlen_4(q, k, v, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
+                    learnable_sink=learnable_sink, softcap=softcap, return_lse=return_lse)
+
+
+def sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, return_lse=False):
+    assert tensor_layout == "NHD"
+    top_left = torch.ones(1, 1, q.shape[1], k.shape[1], dtype=torch.bool).tril() if is_causal else None
+    found = attend(q, k, v, sm_scale, False, mask=top_left)
+    return found if return_lse else found[0]
+
+
+def sageattn_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, is_causal=False, sm_scale=None):
+    assert not is_causal or cu_seqlens_q.equal(cu_seqlens_k)
+    return attend(q, k, v, sm_scale, is_causal, lengths=(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))[0]
+# fmt: on
+
+
+VERSION_2 = SimpleNamespace(flash_attn_func=dense_2, flash_attn_varlen_func=varlen_2, flash_attn_with_kvcache=kvcache_2)
+VERSION_3 = SimpleNamespace(flash_attn_func=dense_3, flash_attn_varlen_func=varlen_3, flash_attn_with_kvcache=kvcache_3)
+VERSION_4 = SimpleNamespace(flash_attn_func=dense_4, flash_attn_varlen_func=varlen_4)
