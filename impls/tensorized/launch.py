@@ -13,7 +13,7 @@ from attnbench.impls.tensorized.driver import checked, encode_tensor_map, load_k
 from attnbench.impls.tensorized.request import Call, Layout, Request
 from attnbench.impls.tensorized.variant import PANEL_COLUMNS, Variant
 
-SECTION_BYTES = 16 * 2**20
+SECTION_BYTES = 8 * 2**20
 """The keys and values that are worked on at a time. They must stay in L2 beside the queries and the output."""
 
 # Params in cuda/problem.cuh: four tensor maps, six pointers and the scalars, padded to the maps' alignment.

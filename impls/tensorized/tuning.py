@@ -8,14 +8,16 @@ from attnbench.impls.tensorized.variant import Variant
 _TILINGS = (
     Variant(dim=64, k_stages=4, v_stages=4, q_register_steps=4, early_weights=16),
     Variant(dim=96, q_register_steps=6),
-    Variant(dim=128, q_register_steps=8, late_v=True),
+    Variant(dim=128, q_register_steps=8, k_stages=3, late_v=True),
     Variant(dim=192, block_keys=96, staged_output=False, late_v=True),
-    Variant(dim=256, block_keys=80, staged_output=False, late_v=True),
+    Variant(dim=256, block_keys=64, q_register_steps=8, k_stages=3, staged_output=False, late_v=True),
 )
 
 
 def choose_variant(request: Request, *, tensorized: bool) -> Variant:
     tiling = next(tiling for tiling in _TILINGS if tiling.dim >= request.head_dim)
+    if tiling.dim == 64 and request.seq_q >= (1024 if request.right == OPEN else 2048):
+        tiling = Variant(dim=64, warpgroups=3, q_stages=2, k_stages=3, v_stages=3, early_weights=8)
     return replace(
         tiling,
         bf16=request.bf16,
