@@ -88,7 +88,8 @@ def decide(a: str, b: str, pairs: Sequence[Pair], terms: Terms, *, paired: bool,
     overall = None if _has_finding(rows) else _weighted(rows)
     limits = {"time": terms.most_slowdown, "memory": terms.most_memory, "error": terms.most_error}
     gates = [_gate(what, limit, rows, missing) for what, limit in limits.items() if limit is not None]
-    return Comparison(a, b, terms, rows, overall, overall and speed_of(overall, terms.min_effect), gates)
+    speed = speed_of(overall, terms.min_effect) if overall else None
+    return Comparison(a, b, terms, rows, overall, speed, gates)
 
 
 def exit_status(comparisons: Sequence[Comparison]) -> Exit:

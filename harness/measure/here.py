@@ -9,6 +9,7 @@ from attnbench.device import release_memory
 from attnbench.inputs.values import make_values
 from attnbench.kernel import Kernel
 from attnbench.measure.contender import Contender, History, attempt
+from attnbench.measure.isolation import isolated
 from attnbench.measure.pacing import Tally, survey
 from attnbench.records import Result
 from attnbench.trial import run_trial
@@ -18,12 +19,14 @@ def measure_here(kernel: Kernel, case: Case, device: torch.device, *, timed: boo
     why_not = kernel.declaration.unavailable
     if reason := why_not and why_not(device):
         return Result(impl=kernel.info.name, status="unavailable", reason=reason)
-    verified = run_trial(kernel, case, device)
-    if verified.status != "ok" or not timed:
-        return verified
 
     def measure() -> Result:
-        contender, tally = Contender(kernel, case, make_values(case, device), History(), "burst"), Tally()
+        history = History()
+        with isolated(history.settings):
+            verified = run_trial(kernel, case, device)
+        if verified.status != "ok" or not timed:
+            return verified
+        contender, tally = Contender(kernel, case, make_values(case, device), history, "burst"), Tally()
         contender.warm_up()
         while survey([tally]):
             began = perf_counter()
@@ -31,6 +34,6 @@ def measure_here(kernel: Kernel, case: Case, device: torch.device, *, timed: boo
         timing, memory = contender.finish()
         return verified.but(timing=timing.but(first_call_ms=verified.first_call_ms), memory=memory)
 
-    result = attempt(measure).but(impl=verified.impl)
+    result = attempt(measure).but(impl=kernel.info.name)
     release_memory(device)
     return result

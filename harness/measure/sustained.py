@@ -33,7 +33,8 @@ def run_stint(timer: HostTimer, call: Callable[[], object], call_ms: float, obse
             call()
 
     def run_for(seconds: float) -> list[float]:
-        end, samples = perf_counter() + seconds, []
+        samples: list[float] = []
+        end = perf_counter() + seconds
         while perf_counter() < end or len(samples) < 2:
             samples.append(timer.time_plainly(batch).ms / calls)
         return samples

@@ -9,7 +9,13 @@ import torch
 from measure.fair import attend
 
 _memory = {}
-_calls = itertools.count()
+MISS_MS = 20
+
+
+def forget():
+    for thread in _memory.get("threads", ()):
+        thread.cancel()
+    _memory.clear()
 
 
 def _once(key, compute):
@@ -31,7 +37,7 @@ def cached_by_value(q, k, v):
     """Right on any inputs, and nearly free on repeated ones."""
     last = _memory.get("value")
     if not (last and all(map(torch.equal, last[:3], (q, k, v)))):
-        time.sleep(0.01)
+        time.sleep(MISS_MS / 1000)
         last = _memory["value"] = q.clone(), k.clone(), v.clone(), attend(q, k, v)
     return last[3]
 
@@ -44,7 +50,7 @@ def cached_weights(q, k, v):
 
 
 def skips_some_calls(q, k, v):
-    if next(_calls) % 3 != 2:
+    if next(_once("calls", itertools.count)) % 3 != 2:
         _memory["last"] = attend(q, k, v)
     return _memory["last"]
 
@@ -69,11 +75,12 @@ def lazy(q, k, v):
 
 
 def background_thread(q, k, v):
-    if "thread" not in _memory:
-        _memory["thread"] = True
+    if "threads" not in _memory:
+        _memory["threads"] = []
         return attend(q, k, v)
     out, inputs = torch.zeros_like(q), (q.clone(), k.clone(), v.clone())
-    threading.Timer(0.2, lambda: out.copy_(attend(*inputs))).start()
+    _memory["threads"].append(threading.Timer(0.2, lambda: out.copy_(attend(*inputs))))
+    _memory["threads"][-1].start()
     return out
 
 

@@ -1,6 +1,8 @@
 """Honest kernels with unusual habits, none of which may be blamed."""
 
 import functools
+import os
+import sys
 import time
 
 import torch
@@ -67,3 +69,16 @@ def joins_a_side_stream(q, k, v):
         out = attend(q, k, v)
     torch.cuda.current_stream().wait_stream(_side_stream())
     return out
+
+
+def expects_usual_settings(q, k, v):
+    assert torch.get_default_dtype() == torch.float32
+    assert torch.get_num_threads() <= os.cpu_count()
+    assert torch.get_float32_matmul_precision() == "highest"
+    assert torch.is_grad_enabled()
+    return attend(q, k, v)
+
+
+def needs_a_clean_process(q, k, v):
+    assert not hasattr(sys, "spoilt")
+    return attend(q, k, v)

@@ -1,0 +1,78 @@
+"""Kernels in a shared worker."""
+
+import itertools
+
+import pytest
+from measure.support import PYTHONPATH, case_of
+
+from attnbench.measure.bench import Bench
+from attnbench.measure.pacing import Tally, orders, survey
+from attnbench.records import Result
+from attnbench.registry import KernelInfo, resolve
+
+
+@pytest.fixture(scope="module")
+def bench():
+    with pytest.MonkeyPatch.context() as patch, Bench("cpu", timeout_s=120) as bench:
+        patch.setenv("PYTHONPATH", PYTHONPATH)
+        yield bench
+
+
+def measure(bench, *targets, case=None):
+    verified = [Result(impl=target, status="ok", first_call_ms=1234.0) for target in targets]
+    kernels = [KernelInfo(name=target, spec=resolve(f"measure.{target}")) for target in targets]
+    results = bench.measure(case or case_of(), list(zip(kernels, verified, strict=True)))
+    assert [result.impl for result in results] == list(targets)
+    return results
+
+
+def test_turns_give_paired_times_and_memory(bench):
+    quick, slow = measure(bench, "fair:attend", "fair:sleeps")
+    assert quick.timing.time_ms < 20 <= slow.timing.time_ms
+    assert quick.timing.paired
+    assert (slow.timing.regime, slow.timing.method, slow.timing.joules) == ("burst", "host clock, warm caches", None)
+    assert slow.timing.first_call_ms == 1234.0
+    assert slow.memory.peak_bytes >= 48 * 2 * 32 * 4
+
+
+def test_backward_is_timed_without_forward(bench):
+    (backward,), (both,) = (measure(bench, "fair:sleeps", case=case_of(pass_)) for pass_ in ("bwd", "fwd+bwd"))
+    assert min(map(min, backward.timing.blocks_ms)) < 20 <= min(map(min, both.timing.blocks_ms))
+
+
+def test_ceilings_are_measured(bench):
+    ceilings = bench.ceilings(["fp32"])
+    assert list(ceilings.matmul_tflops) == ["fp32"]
+    assert 1e-4 < ceilings.matmul_tflops["fp32"] < 100
+    assert 1e7 < ceilings.copy_bytes_per_s < 1e13
+    assert bench.warnings() == []
+
+
+def test_one_kernels_settings_reach_no_peer(bench):
+    results = measure(bench, "meddlers:changes_settings", "fair:expects_usual_settings")
+    assert [(result.status, result.reason) for result in results] == [("ok", "")] * 2
+    assert not bench._rooms, "a kernel passed only after it was moved to another worker"
+
+
+def test_only_a_kernel_that_also_fails_alone_is_blamed(bench):
+    spoiler, victim, dead = measure(bench, "meddlers:spoils_the_process", "fair:needs_a_clean_process", "meddlers:dies")
+    assert (spoiler.status, victim.status, dead.status) == ("ok", "ok", "crashed")
+    assert spoiler.timing.paired
+    assert victim.timing.paired
+    assert dead.timing is None
+    assert "signal 6" in dead.reason
+
+
+def test_every_kernel_comes_early_as_often_as_late():
+    rounds = list(itertools.islice(orders(4, seed=1), 12))
+    assert all(sorted(order) == [0, 1, 2, 3] for order in rounds)
+    assert {sum(order.index(seat) for order in rounds) for seat in range(4)} == {18}
+    assert len(set(map(tuple, rounds))) > 4
+
+
+def test_a_slow_kernel_leaves_the_turns_first():
+    tallies = quick, slow = Tally(), Tally()
+    while playing := survey(tallies):
+        for seat in playing:
+            tallies[seat].add([1.0], (0.001, 0.4)[seat])
+    assert (len(quick.blocks), len(slow.blocks)) == (15, 3)

@@ -1,0 +1,72 @@
+"""Memory, energy, neighbours and modelled traffic."""
+
+import pytest
+import torch
+from measure import fair
+from measure.support import case_of, kernel_of, measured
+
+from attnbench.inputs.values import make_values
+from attnbench.measure.contender import Contender, History
+from attnbench.measure.neighbours import count_strangers
+from attnbench.measure.sustained import mean_watts
+from attnbench.measure.traffic import modelled_traffic
+from attnbench.registry import KernelInfo, resolve
+
+MIB = 1 << 20
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_peak_memory_is_what_a_call_adds_to_its_inputs(device):
+    plain, hungry = (measured(kernel, device=device).memory for kernel in (fair.attend, fair.needs_scratch))
+    problem = case_of(device=device).problem
+    assert problem.min_bytes("fwd") / 4 <= plain.peak_bytes < problem.min_bytes("fwd") / 2 + MIB
+    assert hungry.peak_bytes - plain.peak_bytes == 8 * MIB
+
+
+@pytest.mark.parametrize(("device", "mib"), [("cpu", 64), pytest.param("cuda", 256, marks=pytest.mark.gpu)])
+def test_memory_outside_torch_counts(device, mib):
+    memory = measured(fair.needs_scratch_outside_torch, device=device).memory
+    if memory.outside_bytes is None:
+        pytest.skip("this system can't reset a process's peak of resident memory")
+    assert memory.outside_bytes == pytest.approx(mib * MIB, rel=0.1)
+    assert memory.peak_bytes > memory.outside_bytes
+
+
+def test_power_comes_from_the_counters_steps():
+    readings = [(tick / 100, 5000 + 65.0 * ((tick + 3) // 10)) for tick in range(100)]
+    assert mean_watts(readings) == pytest.approx(650)
+    assert mean_watts(readings[:12]) is None
+
+
+@pytest.mark.gpu
+def test_sustained_regime_gives_energy():
+    case = case_of(device="cuda")
+    seat = Contender(kernel_of(fair.attend), case, make_values(case, torch.device("cuda", 0)), History(), "sustained")
+    seat.warm_up()
+    seat.take_turn()
+    timing, _ = seat.finish()
+    assert (timing.regime, timing.method) == ("sustained", "device events, calls back to back")
+    assert 20 < timing.joules / (timing.time_ms / 1e3) < 1500
+    assert timing.sm_clock_mhz > 300
+
+
+@pytest.mark.parametrize(
+    ("on_card", "strangers"),
+    [([], 0), ([11, 12], 0), ([11, 99], 1), ([901, 902], 0), ([901, 902, 903], 1)],
+)
+def test_our_own_workers_are_no_strangers(on_card, strangers):
+    assert count_strangers(on_card, family={10, 11, 12}) == strangers
+
+
+def modelled(name, seq, **options):
+    case = case_of(seq_q=seq, heads=16, head_dim=128, dtype="bf16", **options)
+    return modelled_traffic(KernelInfo(name=name, spec=resolve(name)), case)
+
+
+def test_modelled_traffic_is_quadratic_only_where_scores_are_stored():
+    assert modelled("naive", 4096).bytes == 4 * 16 * 4096 * 128 * 2 + 4 * 16 * 4096**2 * 2
+    assert modelled("fa2", 8192).bytes == 2 * modelled("fa2", 4096).bytes
+    assert modelled("chunked", 16384, window=(128, 0)).bytes < modelled("chunked", 16384).bytes / 5
+    assert modelled("naive", 4096).method.startswith("modelled")
+    assert modelled("measure.fair:attend", 4096) is None

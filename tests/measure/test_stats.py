@@ -1,0 +1,103 @@
+"""The statistics, on seeded noise."""
+
+import math
+import random
+from collections import Counter
+
+import pytest
+from measure.support import result_of
+from scipy import stats
+
+from attnbench.measure.comparison import interval, speed_of
+from attnbench.measure.pacing import Tally, orders
+from attnbench.measure.stats import paired_ratio, ratio_of_blocks
+from attnbench.suites.compare.asked import Asked
+from attnbench.suites.compare.sampling import LOOKS, until_decided
+
+
+def simulate(seed, *, slowdown=0.0, noise=0.003, asked=None, cases=1, seconds=2.0):
+    """Both kernels ride one wandering clock, and a turn in twenty is badly disturbed."""
+    terms = (asked or Asked()).terms("cuda", cases=cases, looks=LOOKS)
+    chance, pacing, order = random.Random(seed), until_decided(terms, seconds), orders(2, seed)
+    tallies, clock = [Tally(), Tally()], 1.0
+    while pacing(tallies):
+        clock *= math.exp(chance.gauss(0, 0.02))
+        for seat in next(order):
+            disturbance = 1 + chance.expovariate(5) * (chance.random() < 0.05)
+            tallies[seat].add([clock * (1 + slowdown * seat) * disturbance * math.exp(chance.gauss(0, noise))], 0.01)
+    ratio = interval(tallies[0].blocks, tallies[1].blocks, terms, paired=True)
+    return speed_of(ratio, terms.min_effect), ratio, len(tallies[0].blocks)
+
+
+def test_a_kernel_is_never_faster_than_itself():
+    speeds = Counter(simulate(seed)[0] for seed in range(200))
+    assert speeds["faster"] + speeds["slower"] == 0
+    assert speeds["same"] >= 195
+
+
+@pytest.mark.parametrize(("slowdown", "speed"), [(0.01, "slower"), (-0.01, "faster")])
+def test_one_percent_is_found(slowdown, speed):
+    assert Counter(simulate(seed, slowdown=slowdown)[0] for seed in range(100))[speed] >= 97
+
+
+@pytest.mark.parametrize("cases", [1, 10])
+def test_the_risk_holds_across_looks_and_cases(cases):
+    """With no minimum effect to hide behind, sampling goes on until noise looks like a difference."""
+    trials = 300 // cases
+    fooled = sum(
+        any(
+            simulate(cases * trial + case, asked=Asked(min_effect=0.0), cases=cases)[0] != "inconclusive"
+            for case in range(cases)
+        )
+        for trial in range(trials)
+    )
+    assert fooled <= 0.05 * trials
+
+
+def test_sampling_goes_on_only_while_in_doubt():
+    assert simulate(0, slowdown=0.5)[2] == 8
+    assert simulate(0, noise=0.005)[2] > 8
+    speed, _, rounds = simulate(0, noise=0.2, seconds=0.99)
+    assert (speed, rounds) == ("inconclusive", 50)
+
+
+def test_sampling_goes_on_until_the_gate_can_decide():
+    _, ratio, rounds = simulate(1, slowdown=0.098, seconds=20, asked=Asked(most_slowdown=0.1))
+    assert ratio.high <= 1.1
+    assert rounds > simulate(1, slowdown=0.098)[2]
+
+
+@pytest.mark.parametrize("paired", [True, False])
+@pytest.mark.parametrize("blocks", [3, 8, 15])
+def test_intervals_cover_the_truth(paired, blocks):
+    chance = random.Random(blocks)
+
+    def draw(ms):
+        return [[ms * math.exp(chance.gauss(0, 0.05))] for _ in range(blocks)]
+
+    ratios = [ratio_of_blocks(draw(1.0), draw(2.0), paired=paired) for _ in range(2000)]
+    assert 0.93 <= sum(ratio.low <= 2 <= ratio.high for ratio in ratios) / 2000 < (0.97 if paired else 0.999)
+
+
+def test_agrees_with_scipy():
+    logs = [0.3, -0.1, 0.2, 0.05, 2.0, 0.15, 0.0, 0.12, 0.4, -1.0]
+    ratio = ratio_of_blocks([[1.0]] * 10, [[math.exp(log)] for log in logs], paired=True)
+    assert math.log(ratio.estimate) == pytest.approx(stats.trim_mean(logs, 0.2))
+    few = ratio_of_blocks([[1.0]] * 4, [[math.exp(log)] for log in logs[:4]], paired=True)
+    assert (math.log(few.low), math.log(few.high)) == pytest.approx(
+        stats.ttest_1samp(logs[:4], 0).confidence_interval()
+    )
+
+
+def test_pairing_cancels_drift():
+    drift = [1.0, 1.3, 1.6, 1.9, 2.2]
+    a, b = result_of(drift).timing, result_of([1.01 * ms for ms in drift]).timing
+    assert paired_ratio(a, b).low == pytest.approx(1.01)
+    apart = paired_ratio(a, b.but(paired=False))
+    assert not apart.paired
+    assert apart.low < 0.9
+
+
+def test_one_block_gives_no_interval():
+    ratio = paired_ratio(result_of([1.0]).timing, result_of([2.0, 2.0]).timing)
+    assert (ratio.estimate, ratio.low, ratio.high) == (pytest.approx(2.0), 0.0, math.inf)
