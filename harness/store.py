@@ -87,22 +87,24 @@ class Log:
         self._descriptor = descriptor
         self._lock = Lock()
 
-    def append(self, record: Record) -> None:
-        line = record.model_dump_json(exclude_none=True).encode() + b"\n"
+    def append(self, *records: Record) -> None:
+        """Returns once they are on the disk."""
+        lines = b"".join(record.model_dump_json(exclude_none=True).encode() + b"\n" for record in records)
         with self._lock:
             try:
                 # A torn line gets its own end, so that it can't spoil this one.
                 size = os.fstat(self._descriptor).st_size
                 if size and os.pread(self._descriptor, 1, size - 1) != b"\n":
-                    line = b"\n" + line
-                while line:
-                    line = line[os.write(self._descriptor, line) :]
+                    lines = b"\n" + lines
+                while lines:
+                    lines = lines[os.write(self._descriptor, lines) :]
                 os.fsync(self._descriptor)
             except OSError as error:
                 raise UsageError(
                     f"Can't write to {self.run.folder / LOG_NAME}: {error.strerror}. The finished records are kept."
                 ) from None
-            self.run.add(record)
+            for record in records:
+                self.run.add(record)
 
 
 @contextmanager
@@ -136,4 +138,4 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise UsageError(f"Can't write {path}: {error.strerror}. The finished records are kept.") from None
+        raise UsageError(f"Can't write {path}: {error.strerror}.") from None

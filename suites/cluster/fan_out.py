@@ -8,7 +8,7 @@ from pathlib import Path
 
 from attnbench.errors import Exit, UsageError
 from attnbench.observer import Observer
-from attnbench.records import Group, Result
+from attnbench.records import Group, Record, Result
 from attnbench.store import LOG_NAME, Log, Run, open_log, read_run
 from attnbench.suites.cluster import slurm
 from attnbench.suites.cluster.places import Place
@@ -117,15 +117,14 @@ def _gather(shard: _Shard, log: Log, observer: Observer) -> list[Group]:
         return []
     for warning in part.warnings:
         observer.note(warning)
-    for start in part.starts.values():
-        if start.id not in log.run.starts:
-            log.append(start)
+    records: list[Record] = [start for start in part.starts.values() if log.run.starts.get(start.id) != start]
     gathered = Counter(group.start for group in log.run.groups)
     prefix = shard.folder.relative_to(log.run.folder)
     for group in part.groups:
         gathered[group.start] -= 1
         if gathered[group.start] < 0:
-            log.append(group.but(results=[_moved(result, prefix) for result in group.results]))
+            records.append(group.but(results=[_moved(result, prefix) for result in group.results]))
+    log.append(*records)
     return part.groups
 
 

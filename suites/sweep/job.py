@@ -77,8 +77,7 @@ def sweep(plans: Sequence[DevicePlan], folder: Path, settings: Settings, options
         stack.close()
         for model in models.values() if options.counters else ():
             card, start = model.cards[0]
-            for record in with_counters(card.plan.device, log.run.starts[start.id], model.groups, settings):
-                log.append(record)
+            log.append(*with_counters(card.plan.device, log.run.starts[start.id], model.groups, settings))
     results = (result for model in models.values() for group in model.groups for result in group.results)
     # A shard may rightly be left with no case.
     return log.run, exit_status(results) if any(plan.cases for plan in plans) else Exit.CLEAN

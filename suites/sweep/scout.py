@@ -11,7 +11,9 @@ from attnbench.suites.sweep.grid import Request, bytes_needed, plan
 from attnbench.worker.handle import Worker
 from attnbench.worker.runner import describe, environments
 
-_SLOW_ON_CPU = {"flex": "compiles for every case", "triton": "runs under Triton's interpreter"}
+# By kind of device, the kernels that would take up most of a sweep unless they are asked for.
+_COMPILES = {"flex": "compiles for seconds on every case"}
+_SLOW = {"cuda": _COMPILES, "cpu": {**_COMPILES, "triton": "runs under Triton's interpreter on a CPU"}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,11 +50,11 @@ def scout(
     with Worker("cpu") as worker:
         for device, environment in environments(worker, settings.device).items():
             workload = plan(request, environment, seed=settings.seed)
-            slow = _SLOW_ON_CPU if device == "cpu" and not request.suite.impls else {}
+            slow = {} if request.suite.impls else _SLOW[environment.device_type]
             worker.device = device
             infos = [describe(spec, worker) for spec in offered if spec.name not in slow]
             notes = workload.notes + [
-                f"Left out {spec.name}, which on the CPU {slow[spec.name]}. Name it with --impl to run it."
+                f"Left out {spec.name}, which {slow[spec.name]}. Name it with --impl to run it."
                 for spec in offered
                 if spec.name in slow
             ]
