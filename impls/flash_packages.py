@@ -68,15 +68,13 @@ def flash_attn(
             if dropout_p or forms.needs_gradient(q, k, v):
                 raise NotImplementedError("with a KV cache it has no dropout and no backward")
             options.update(cache_seqlens=cache_seqlens, block_table=block_table, return_softmax_lse=True)
-            out, lse = package.flash_attn_with_kvcache(q, k, v, **options)
-        elif cu_seqlens_q is not None:
-            options.update(dropout_p=dropout_p, return_attn_probs=return_lse and not dropout_p)
-            lengths = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-            out, lse = _split(package.flash_attn_varlen_func(q, k, v, *lengths, **options))
+            out, lse = _split(package.flash_attn_with_kvcache(q, k, v, **options))
         else:
             # With dropout, asking for the LSE would also make it write out all the weights.
             options.update(dropout_p=dropout_p, return_attn_probs=return_lse and not dropout_p)
-            out, lse = _split(package.flash_attn_func(q, k, v, **options))
+            function = package.flash_attn_func if cu_seqlens_q is None else package.flash_attn_varlen_func
+            lengths = () if cu_seqlens_q is None else (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+            out, lse = _split(function(q, k, v, *lengths, **options))
     except RuntimeError as error:
         refuse_or_raise(error)
     if lse is None or not return_lse:

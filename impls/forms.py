@@ -5,10 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from attnbench.declaration import DType
+
 Window = tuple[int, int]
 Attended = Tensor | tuple[Tensor, Tensor]
 NO_WINDOW = (-1, -1)
-HALF = ("fp16", "bf16")
+HALF: tuple[DType, ...] = ("fp16", "bf16")
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

@@ -1,6 +1,7 @@
 """The worked example of bringing a kernel: declare it, launch it, and give it to autograd."""
 
 import functools
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -54,10 +55,10 @@ def attention(
     scalars = (seq_q, seq_k, lowest, highest, heads, heads // kv_heads, scale)
     if q.is_cpu and q.dtype == torch.bfloat16:
         # The interpreter computes with numpy, which has no bf16.
-        out, lse = _Attention.apply(q.float(), k.float(), v.float(), scalars)
+        out, lse = _attend(q.float(), k.float(), v.float(), scalars)
         out = out.bfloat16()
     else:
-        out, lse = _Attention.apply(q, k, v, scalars)
+        out, lse = _attend(q, k, v, scalars)
     return (out, lse) if return_lse else out
 
 
@@ -80,6 +81,9 @@ class _Attention(torch.autograd.Function):
         _launch("backward_queries", (q, k, v, out, dout, dq), lse, delta, *ctx.scalars)
         _launch("backward_keys", (q, k, v, dout, dk, dv), lse, delta, *ctx.scalars)
         return dq, dk, dv, None
+
+
+_attend: Callable[..., tuple[Tensor, Tensor]] = _Attention.apply
 
 
 def _launch(name: str, tensors: tuple[Tensor, ...], *others: Tensor | float) -> None:

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """Attention in Triton, forward and backward. Triton reads annotations as its own types, so only constants have them.
 
 A tensor comes as (pointer, strides), with the axes (batch, seq, heads, dim). The LSE and delta are contiguous

@@ -98,7 +98,8 @@ def write_layers(path: Path, layers: Mapping[int, Layer], about: Mapping[str, st
     """Write a capture. Until it is whole, whatever was at `path` stays."""
     from safetensors.torch import save
 
-    tensors, entries = {}, {}
+    tensors: dict[str, torch.Tensor] = {}
+    entries = {}
     for number, layer in layers.items():
         own = [tensor.detach().cpu().contiguous().clone() for tensor in (layer.q, layer.k, layer.v)]
         tensors.update(zip(_names(number), own, strict=True))
