@@ -19,6 +19,7 @@ _HEADINGS = ("A ms", "B ms", "B's time", "interval", "B is", "memory A / B", "RM
 _STYLES = {"faster": "bold green", "slower": "bold red", "inconclusive": "yellow"}
 _GATE_NAMES = {"time": "slower", "memory": "more memory", "error": "more error"}
 _MOST_NAMED = 3
+_HOST_BOUND = 1.1
 # A pull request's comment has a limit on its length.
 _MOST_MARKDOWN_ROWS = 200
 
@@ -96,6 +97,13 @@ def _details(comparison: Comparison) -> Iterator[str]:
         if ratios := [ratio for row in rows if (ratio := getattr(row, what)) is not None]:
             span = " to ".join(dict.fromkeys((times(min(ratios)), times(max(ratios)))))
             yield f"B's {'peak memory' if what == 'memory' else 'RMSE'} is {span} A's."
+    for side, results in (("A", [row.pair.a for row in rows]), ("B", [row.pair.b for row in rows])):
+        timings = [result.timing for result in results if result and result.timing]
+        if bound := [ms for timing in timings if (ms := timing.host_ms or 0) > _HOST_BOUND * timing.time_ms]:
+            yield (
+                f"On {counted(len(bound), 'case')}, {side} takes the host longer to launch (up to "
+                f"{figure(max(bound))} ms) than the GPU to run. Only the GPU's time is compared."
+            )
     if any(row.time for row in rows):
         yield (
             f"The intervals hold together with {_percent(terms.confidence)} confidence. "

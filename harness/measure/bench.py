@@ -39,12 +39,15 @@ class _Room:
             self.worker.submit(f"{_TASKS}:open_timer")
             self._opening = True
 
+    def wait(self) -> None:
+        if self._opening:
+            self._opening = False
+            self.uuid, self._open = self.worker.answer(), True
+
     def run(self, task: str, *arguments: Any) -> Any:
         self.start()
         try:
-            if self._opening:
-                self._opening = False
-                self.uuid, self._open = self.worker.answer(), True
+            self.wait()
             return self.worker.run(task, *arguments)
         except WorkerLost:
             self.stop()
@@ -114,6 +117,8 @@ class Bench:
 
     def warnings(self) -> list[str]:
         """What may have disturbed the times so far."""
+        with suppress(WorkerLost):
+            self._shared.wait()
         self._look_for_neighbours()
         return list(self._warnings)
 

@@ -9,7 +9,8 @@ from attnbench.case import Case
 from attnbench.errors import Exit
 from attnbench.measure.figures import Terms
 from attnbench.measure.stats import Blocks, Ratio, ratio_of_blocks
-from attnbench.records import FINDINGS, Result
+from attnbench.records import FINDINGS, Result, Start
+from attnbench.store import Run
 
 # Said of B, against A.
 Speed = Literal["faster", "slower", "same", "inconclusive"]
@@ -90,6 +91,16 @@ def decide(a: str, b: str, pairs: Sequence[Pair], terms: Terms, *, paired: bool,
     gates = [_gate(what, limit, rows, missing) for what, limit in limits.items() if limit is not None]
     speed = speed_of(overall, terms.min_effect) if overall else None
     return Comparison(a, b, terms, rows, overall, speed, gates)
+
+
+def logged_comparison(run: Run, start: Start) -> Comparison | None:
+    """What the command that `start` began decided, if it was a comparison."""
+    if start.terms is None or len(start.kernels) != 2:
+        return None
+    a, b = (kernel.name for kernel in start.kernels)
+    groups = [(group, {r.impl: r for r in group.results}) for group in run.groups if group.start == start.id]
+    pairs = [Pair(group.case, group.weight, results.get(a), results.get(b)) for group, results in groups]
+    return decide(a, b, pairs, start.terms, paired=True, missing=max(0, start.terms.cases - len(pairs)))
 
 
 def exit_status(comparisons: Sequence[Comparison]) -> Exit:

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any, TypeVar
@@ -84,13 +84,14 @@ class Contender:
         """Make the first calls, which also give the time to compile and the peak memory."""
         self._audit.negate_queries()
         with self._running():
-            with counting_kept(self._history.kept, self._device):
+            with self._stage(), counting_kept(self._history.kept, self._device):
                 began = perf_counter()
                 self._whole_call()
                 synchronize(self._device)
                 self._first_call_ms = (perf_counter() - began) * 1e3
             began = perf_counter()
-            self._memory = peak_memory(self._whole_call, self._device, self._history.kept)
+            with self._stage():
+                self._memory = peak_memory(self._whole_call, self._device, self._history.kept)
             self._call_ms = (perf_counter() - began) * 1e3
             if self._call_ms < _SLOW_MS:
                 self._call_ms = min(self._sample().ms for _ in range(2))
@@ -143,9 +144,12 @@ class Contender:
     @contextmanager
     def _running(self) -> Iterator[None]:
         self._kernel.activate()
-        with kernel_stage(self._kernel.info.name), isolated(self._history.settings):
+        with isolated(self._history.settings):
             yield
-            synchronize(self._device)
+
+    def _stage(self) -> AbstractContextManager[None]:
+        """One for each call, since the timeout is a call's."""
+        return kernel_stage(self._kernel.info.name)
 
     def _whole_call(self) -> Returned:
         returned = self._call.forward()
@@ -162,7 +166,8 @@ class Contender:
         return self._whole_call()
 
     def _sample(self) -> Lap[Returned]:
-        lap = self._timer.time(self._prepare, self._timed_part, self._queue_ms)
+        with self._stage():
+            lap = self._timer.time(self._prepare, self._timed_part, self._queue_ms)
         self._forward = None
         # A kernel that waits for the device outlasts any hold, so after a few misses it gets no longer one.
         self._misses = 0 if lap.held else self._misses + 1
@@ -183,9 +188,11 @@ class Contender:
         self._audit.keep(self._call.outputs(returned, gradients))
 
     def _sustain(self) -> list[float]:
-        self._prepare()
-        stint = run_stint(self._timer, self._timed_part, self._laps[-1].ms, self._read_card)
-        self._keep(self._timed_part())
+        with self._stage():
+            self._prepare()
+        stint = run_stint(self._timer, self._timed_part, self._laps[-1].ms, self._read_card, self._stage)
+        with self._stage():
+            self._keep(self._timed_part())
         self._forward = None
         self._stints.append(stint)
         return stint.samples_ms

@@ -44,10 +44,7 @@ def ratio_of_blocks(a: Blocks, b: Blocks, *, paired: bool, confidence: float = 0
     if paired:
         mean = _trimmed_mean([log_b - log_a for log_a, log_b in zip(logs_a, logs_b, strict=False)])
     else:
-        mean_a, mean_b = _trimmed_mean(logs_a), _trimmed_mean(logs_b)
-        # The smaller side's degrees of freedom are safe however the variances differ.
-        freedom = min(mean_a.freedom, mean_b.freedom)
-        mean = _Mean(mean_b.value - mean_a.value, mean_a.variance + mean_b.variance, freedom)
+        mean = _difference(_trimmed_mean(logs_a), _trimmed_mean(logs_b))
     reach = _t_quantile(mean.freedom, confidence) * math.sqrt(mean.variance) if mean.freedom else math.inf
     high = math.exp(mean.value + reach) if reach < 100 else math.inf
     return Ratio(math.exp(mean.value), math.exp(mean.value - reach), high, paired)
@@ -63,6 +60,14 @@ def _trimmed_mean(values: Sequence[float]) -> _Mean:
     centre = statistics.fmean(winsorised)
     squares = sum((value - centre) ** 2 for value in winsorised)
     return _Mean(statistics.fmean(kept), squares / (len(kept) * (len(kept) - 1)), len(kept) - 1)
+
+
+def _difference(a: _Mean, b: _Mean) -> _Mean:
+    """B less A, with Welch's degrees of freedom, rounded down."""
+    variance, freedom = a.variance + b.variance, min(a.freedom, b.freedom)
+    if freedom and variance:
+        freedom = max(freedom, int(1 / sum((side.variance / variance) ** 2 / side.freedom for side in (a, b))))
+    return _Mean(b.value - a.value, variance, freedom)
 
 
 @cache

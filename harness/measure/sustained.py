@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import pairwise
 from time import perf_counter
@@ -23,8 +24,14 @@ class Stint:
     joules: float | None
 
 
-def run_stint(timer: HostTimer, call: Callable[[], object], call_ms: float, observe: Callable[[], None]) -> Stint:
-    """`observe` is called now and then, while the device is under load."""
+def run_stint(
+    timer: HostTimer,
+    call: Callable[[], object],
+    call_ms: float,
+    observe: Callable[[], None],
+    stage: Callable[[], AbstractContextManager[None]],
+) -> Stint:
+    """`observe` is called now and then, while the device is under load. Each batch runs inside `stage`."""
     kind = "gpu" if timer.card else "cpu"
     calls = min(math.ceil(_BATCH_MS / call_ms), _BATCH_CALLS)
 
@@ -36,7 +43,8 @@ def run_stint(timer: HostTimer, call: Callable[[], object], call_ms: float, obse
         samples: list[float] = []
         end = perf_counter() + seconds
         while perf_counter() < end or len(samples) < 2:
-            samples.append(timer.time_plainly(batch).ms / calls)
+            with stage():
+                samples.append(timer.time_plainly(batch).ms / calls)
         return samples
 
     run_for(_LEAD_IN_S[kind])

@@ -10,12 +10,13 @@ from attnbench.errors import UsageError
 from attnbench.measure.bench import Bench
 from attnbench.measure.figures import Regime
 from attnbench.measure.pacing import Pacing
-from attnbench.records import Environment, Group, Result
+from attnbench.records import FINDINGS, Environment, Group, Result
 from attnbench.registry import KernelSpec
 from attnbench.store import Run, open_log
 from attnbench.suites.compare.asked import Asked
 from attnbench.suites.compare.sampling import LOOKS, until_decided
 from attnbench.suites.compare.stored import differences
+from attnbench.suites.reproducer import save_failure
 from attnbench.suites.runs import Settings, start_record
 from attnbench.suites.sweep.grid import Request, plan
 from attnbench.worker.handle import Worker
@@ -47,9 +48,11 @@ def compare_live(duel: Duel, asked: Asked, settings: Settings, folder: Path) -> 
         log = stack.enter_context(open_log(folder))
         log.append(start := start.but(terms=terms))
         observer.begin("Compare", len(workload.cases))
+        saved: set[str] = set()
         for case, weight in workload.cases.items():
             observer.working_on(case.label)
-            results = _run_case(case, runners, bench, until_decided(terms, duel.seconds))
+            verified = [_verify(runner, case, folder, saved) for runner in runners]
+            results = _timed(case, runners, verified, bench, until_decided(terms, duel.seconds))
             log.append(group := Group(start=start.id, case=case, weight=weight, results=results))
             observer.advance(group)
         if late := [warning for warning in bench.warnings() if warning not in notes]:
@@ -86,8 +89,18 @@ def _require_one_device(a: Environment, b: Environment) -> None:
         raise UsageError(f"A's Python runs on {a.device}, and B's on {b.device}. Choose one with --device.")
 
 
-def _run_case(case: Case, runners: Sequence[Runner], bench: Bench, pacing: Pacing) -> tuple[Result, ...]:
-    checked = [(runner.info, runner.check(case, shares_device=True)) for runner in runners]
-    passed = [(info, result) for info, result in checked if result.status == "ok"]
+def _verify(runner: Runner, case: Case, folder: Path, saved: set[str]) -> Result:
+    """Each kernel's first failure is saved for `attnbench replay`."""
+    result = runner.check(case, shares_device=True)
+    if result.status in FINDINGS and result.impl not in saved:
+        saved.add(result.impl)
+        return save_failure(runner, case, result, folder)
+    return result
+
+
+def _timed(
+    case: Case, runners: Sequence[Runner], verified: Sequence[Result], bench: Bench, pacing: Pacing
+) -> tuple[Result, ...]:
+    passed = [(runner.info, result) for runner, result in zip(runners, verified, strict=True) if result.status == "ok"]
     timed = {result.impl: result for result in bench.measure(case, passed, pacing=pacing)}
-    return tuple(timed.get(info.name, result) for info, result in checked)
+    return tuple(timed.get(result.impl, result) for result in verified)

@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from attnbench.case import Case
 from attnbench.errors import UsageError, unknown
-from attnbench.measure.comparison import Comparison, Pair, decide
+from attnbench.measure.comparison import Comparison, Pair, decide, logged_comparison
 from attnbench.records import FINDINGS, Environment, Result, Start
 from attnbench.store import Run
 from attnbench.suites.compare.asked import Asked
@@ -34,15 +34,13 @@ class _Standing:
 
 def decision_of(run: Run) -> Decision:
     """The last comparison in a run, on the terms that it was given."""
-    start = next((start for start in reversed(run.starts.values()) if start.terms and len(start.kernels) == 2), None)
-    if start is None or start.terms is None:
-        raise UsageError(f"{run.folder} holds no comparison. Name a second run to compare it with.")
-    a, b = (kernel.name for kernel in start.kernels)
-    groups = [(group, {r.impl: r for r in group.results}) for group in run.groups if group.start == start.id]
-    pairs = [Pair(group.case, group.weight, results.get(a), results.get(b)) for group, results in groups]
-    missing = max(0, start.terms.cases - len(pairs))
-    notes = [*start.notes, *run.warnings] + [f"{missing} of {start.terms.cases} cases were never run."] * bool(missing)
-    return Decision([decide(a, b, pairs, start.terms, paired=True, missing=missing)], start.environment.device, notes)
+    for start in reversed(run.starts.values()):
+        if comparison := logged_comparison(run, start):
+            notes, done = [*start.notes, *run.warnings], len(comparison.rows)
+            if done < comparison.terms.cases:
+                notes.append(f"Only {done} of {comparison.terms.cases} cases were run.")
+            return Decision([comparison], start.environment.device, notes)
+    raise UsageError(f"{run.folder} holds no comparison. Name a second run to compare it with.")
 
 
 def compare_runs(run_a: Run, run_b: Run, asked: Asked, impls: Sequence[str] = ()) -> Decision:

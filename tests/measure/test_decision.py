@@ -80,6 +80,14 @@ def test_a_kernel_that_is_wrong_anywhere_is_not_ranked():
     assert headline(comparison).startswith("Not ranked: new")
 
 
+def test_a_cost_that_hides_on_the_host_is_pointed_out():
+    lazy = result_of(1.0)
+    lazy = lazy.but(timing=lazy.timing.but(host_ms=2.5))
+    text = to_markdown([decided((result_of(1.0), lazy))], "GPU", [])
+    assert "B takes the host longer to launch (up to 2.50 ms)" in text
+    assert "A takes the host" not in text
+
+
 def test_names_and_reasons_stay_text(capsys):
     hostile = "<img src=x> [red]*a*|[b](c) `d` &amp; @team www.e.org\n# \x1b[2J"
     comparison = decided((result_of(1.0), failure("wrong", hostile)), names=(hostile, "1. new_one_"))

@@ -62,9 +62,9 @@ def test_sampling_goes_on_only_while_in_doubt():
 
 
 def test_sampling_goes_on_until_the_gate_can_decide():
-    _, ratio, rounds = simulate(1, slowdown=0.098, seconds=20, asked=Asked(most_slowdown=0.1))
+    _, ratio, rounds = simulate(3, slowdown=0.098, seconds=20, asked=Asked(most_slowdown=0.1))
     assert ratio.high <= 1.1
-    assert rounds > simulate(1, slowdown=0.098)[2]
+    assert rounds > simulate(3, slowdown=0.098)[2]
 
 
 @pytest.mark.parametrize("paired", [True, False])
@@ -84,9 +84,8 @@ def test_agrees_with_scipy():
     ratio = ratio_of_blocks([[1.0]] * 10, [[math.exp(log)] for log in logs], paired=True)
     assert math.log(ratio.estimate) == pytest.approx(stats.trim_mean(logs, 0.2))
     few = ratio_of_blocks([[1.0]] * 4, [[math.exp(log)] for log in logs[:4]], paired=True)
-    assert (math.log(few.low), math.log(few.high)) == pytest.approx(
-        stats.ttest_1samp(logs[:4], 0).confidence_interval()
-    )
+    expected = stats.ttest_1samp(logs[:4], 0).confidence_interval()
+    assert (math.log(few.low), math.log(few.high)) == pytest.approx(expected)
 
 
 def test_pairing_cancels_drift():
