@@ -11,7 +11,7 @@ from attnbench.errors import UsageError, unknown
 
 LARGEST_SIZE = 2**31 - 1
 _UNITS = {"": 1, "k": 1024, "m": 1024**2}
-_GROUPED = re.compile(r"[1-9]\d{0,2}([,_' ]\d{3})+(\.\d+)?", re.ASCII)
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?P<mark>[,_' ])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?", re.ASCII)
 _TRUTHS = {
     **dict.fromkeys(("true", "yes", "y", "t", "1", "1.0", "on", "wahr", "vrai"), True),
     **dict.fromkeys(("false", "no", "n", "f", "0", "0.0", "off", "falsch", "faux"), False),
@@ -26,7 +26,8 @@ def plain(text: str) -> str:
 
 
 def _ungrouped(text: str) -> str:
-    return re.sub(r"[,_' ]", "", text) if _GROUPED.fullmatch(text) else text
+    grouped = _GROUPED.fullmatch(text)
+    return text.replace(grouped["mark"], "") if grouped else text
 
 
 def size(text: str, least: int = 1) -> int:

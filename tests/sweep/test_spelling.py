@@ -27,7 +27,8 @@ def test_a_bad_size_is_named(text, complaint):
 
 
 @pytest.mark.parametrize(
-    ("text", "value"), [("0,5", 0.5), ("50%", 0.5), ("1,200", 1200), ("0,125", 0.125), ("2k", 2048)]
+    ("text", "value"),
+    [("0,5", 0.5), ("50%", 0.5), ("1,200", 1200), ("0,125", 0.125), ("2k", 2048), ("1 250,5", 1250.5)],
 )
 def test_real_numbers(text, value):
     assert real(text) == value
