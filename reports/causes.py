@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from attnbench.case import Case, Inputs
 from attnbench.records import FINDINGS
 from attnbench.reports.entries import Entry
 from attnbench.reports.text import counted, shell_command
 
 _UNKNOWN = "cause unknown"
+# Fewer cases than this share things by chance.
+_PATTERN_CASES = 5
 # Sizes, positions and addresses differ between cases of one fault. "fp16" is a word.
 _NUMBERS = re.compile(r"\b(0x[0-9a-f]+|\d[\d.,]*(e[+-]?\d+)?)")
 
@@ -26,25 +29,32 @@ class Cause:
 
     @property
     def cause(self) -> str:
-        diagnosis = self.example.result.diagnosis
-        return diagnosis.cause if diagnosis and diagnosis.cause else _UNKNOWN
+        return ", or ".join(min(map(_fitting_causes, self.entries), key=len)) or _UNKNOWN
 
     @property
     def title(self) -> str:
         result = self.example.result
         verb = {"wrong": "is wrong", "timeout": "timed out"}.get(result.status, result.status)
-        title = f"{result.impl} {verb} on {counted(len(self.entries), 'case')}"
-        # Without a diagnosis, as after a crash, the reason is the cause.
-        return f"{title}: {self.cause}" if result.diagnosis else title
+        # Without a diagnosis, as after a crash, the reason is all that is known.
+        why = self.cause if result.diagnosis else result.reason or _UNKNOWN
+        return f"{result.impl} {verb} on {counted(len(self.entries), 'case')}: {why}"
 
     @property
     def facts(self) -> dict[str, str]:
-        result = self.example.result
-        where = result.diagnosis.where if result.diagnosis else ""
-        if result.diagnosis and result.diagnosis.tensor not in re.split(r"\W+", where):
-            where = f"{result.diagnosis.tensor}: {where}"
-        facts = {"case": self.example.case.label, "reason": result.reason, "where": where}
+        """What the cases share, and then the example."""
+        facts = {"all have": self._shared, "case": self.example.case.label}
+        if diagnosis := self.example.result.diagnosis:
+            named = diagnosis.tensor in re.split(r"\W+", diagnosis.where)
+            facts["reason"] = self.example.result.reason.removeprefix(f"{diagnosis.cause}: ")
+            facts["where"] = diagnosis.where if named else f"{diagnosis.tensor}: {diagnosis.where}"
         return {name: text for name, text in facts.items() if text}
+
+    @property
+    def _shared(self) -> str:
+        if len(self.entries) < _PATTERN_CASES:
+            return ""
+        first, *others = (_traits(entry.case) for entry in self.entries)
+        return ", ".join(trait for trait in first if all(trait in traits for traits in others))
 
     @property
     def reason(self) -> str:
@@ -100,10 +110,19 @@ def omissions(entries: Sequence[Entry]) -> list[Cause]:
 
 
 def _gather(entries: Sequence[Entry]) -> list[Cause]:
+    keys = [(entry.device, entry.impl, entry.result.status, _signature(entry)) for entry in entries]
+    counts = Counter(keys)
     alike: dict[tuple[str, ...], list[Entry]] = {}
-    for entry in entries:
-        alike.setdefault((entry.device, entry.impl, entry.result.status, _signature(entry)), []).append(entry)
+    for entry, key in zip(entries, keys, strict=True):
+        # Several causes may fit a small case. It goes with the one that other cases single out.
+        rivals = [(*key[:-1], cause) for cause in _fitting_causes(entry) if counts[(*key[:-1], cause)]]
+        alike.setdefault(max(rivals, key=counts.__getitem__, default=key), []).append(entry)
     return [Cause(sorted(found, key=_unsuitability)) for found in alike.values()]
+
+
+def _fitting_causes(entry: Entry) -> list[str]:
+    diagnosis = entry.result.diagnosis
+    return diagnosis.cause.split(", or ") if diagnosis and diagnosis.cause else []
 
 
 def _signature(entry: Entry) -> str:
@@ -113,6 +132,14 @@ def _signature(entry: Entry) -> str:
     return "" if result.status == "oom" else _NUMBERS.sub("N", result.reason)
 
 
-def _unsuitability(entry: Entry) -> tuple[bool, int]:
-    problem = entry.case.problem
-    return entry.result.saved_case is None, problem.batch * problem.heads * problem.seq_q * problem.seq_k
+def _unsuitability(entry: Entry) -> tuple[int, ...]:
+    problem, result = entry.case.problem, entry.result
+    scores = problem.batch * problem.heads * problem.seq_q * problem.seq_k
+    return result.saved_case is None, len(_fitting_causes(entry)), result.script is None, scores
+
+
+def _traits(case: Case) -> list[str]:
+    problem = case.problem
+    probe = [f"probe {case.probe}"] if case.probe else []
+    family = [f"{case.inputs.family} inputs"] if case.inputs.family != Inputs().family else []
+    return [*sorted(case.features), problem.dtype, f"dim {problem.head_dim}", *family, *probe]

@@ -2,6 +2,7 @@
 
 import math
 import os
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
@@ -21,6 +22,8 @@ from attnbench.reports.winners import winners_of
 
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart. Markers differ too.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#222222", "#8c8c8c")
+# Error ratios, at which a heat map changes colour.
+_HEAT_STEPS = (1, 4, 30, 1000, 100_000)
 
 
 def charts_advice(report: Report, folder: Path) -> str | None:
@@ -61,6 +64,7 @@ def render_page(report: Report, folder: Path) -> str:
         plotly=_plotly_script() if _wants_charts(report) and _has_plotly() else None,
         winners_of=winners_of,
         reproducers=reproducers,
+        heat_steps=_HEAT_STEPS,
         zip=zip,
     )
 
@@ -95,12 +99,10 @@ def _printable(value: object) -> object:
 
 
 def _heat(ratio: float | None) -> str:
-    """The class of a heat map's cell: 0 within the budget, and one more for each factor of 4 beyond it."""
+    """The class of a heat map's cell."""
     if ratio is None:
         return "unchecked"
-    if not math.isfinite(ratio):
-        return "heat-nan"
-    return f"heat-{min(5, math.ceil(math.log(max(ratio, 1), 4)))}"
+    return f"heat-{bisect_left(_HEAT_STEPS, ratio)}" if math.isfinite(ratio) else "heat-nan"
 
 
 def _environments(starts: list[Start]) -> dict[str, list[str]]:

@@ -43,6 +43,9 @@ class Report:
     def devices(self) -> list[str]:
         return list(dict.fromkeys(start.environment.device for start in self.standing.starts))
 
+    def failures_of(self, coverage: Coverage) -> list[Cause]:
+        return [c for c in self.failures if (c.example.impl, c.example.device) == (coverage.impl, coverage.device)]
+
 
 def check_baseline(baseline: str | None, runs: Sequence[Run]) -> None:
     if baseline is None:

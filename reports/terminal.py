@@ -18,7 +18,7 @@ from attnbench.reports.text import counted, figure, length, size, times
 from attnbench.reports.workloads import Workload
 
 # Past these, the terminal says how many more the files hold.
-_ROWS, _FAILURES, _OMISSIONS, _REPRODUCERS = 400, 12, 24, 5
+_ROWS, _FAILURES, _OMISSIONS, _REPRODUCERS = 400, 12, 24, 3
 _MEANS_ACROSS = 4
 _OUTCOME_STYLES = {"passed": "green", "failed": "bold red", "declined": "yellow", "not run": "yellow"}
 
@@ -34,6 +34,9 @@ def print_report(report: Report, screen: Screen) -> None:
     _failures(report, screen)
     for coverage in report.coverages:
         _coverage(coverage, screen)
+        # The matrix has pushed the failures out of sight.
+        for cause in report.failures_of(coverage)[:_FAILURES] if coverage.totals.total() > 1 else ():
+            screen.say(cause.title, indent=2)
     for contest in report.contests:
         for means in contest.means:
             _means(means, contest.workload, screen, name_workload=len(report.contests) > 1)
@@ -125,7 +128,7 @@ def _failures(report: Report, screen: Screen) -> None:
     for cause in report.failures[:_FAILURES]:
         screen.heading(cause.title + _on(cause, report), "bold red")
         for name, text in cause.facts.items():
-            screen.say(f"{name + ':':8}{text}", indent=2)
+            screen.say(f"{name + ':':7} {text}", indent=2)
         saved = reproducers(cause)
         for reproducer in saved[:_REPRODUCERS]:
             if reproducer is not saved[0]:

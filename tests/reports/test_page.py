@@ -156,7 +156,7 @@ def test_a_check_shows_its_matrix_heat_map_and_reproducer(log, page):
     assert page.texts(".verdict") == ["On H100, mine failed 1 of 2 cases that it ran."]
     assert page.texts("#coverage .card:first-child td.failed") == ["1"]
     cells = [cell.get_attribute("class") for cell in page.all(".heat-map i")]
-    assert cells == ["heat-0", "unchecked", "heat-4", "heat-nan"]
+    assert cells == ["heat-0", "unchecked", "heat-3", "heat-nan"]
     assert page.all("#failures dd a")[0].get_attribute("href") == (log.folder / "a #1.json").as_uri()
 
 

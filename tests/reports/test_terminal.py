@@ -89,7 +89,7 @@ def test_a_check_ends_with_its_matrix(log, report_command):
     assert "doesn't name their keywords: window (window_size), scale (softmax_scale), softcap," in shown
     assert "declined every such case: gqa and backward." in shown
     assert "mine is wrong on 1 case: cause unknown" in shown
-    assert "On H100, mine failed 1 of 2 cases that it ran, and declined 2. Wrote" in shown
+    assert "On H100, mine failed 1 of 2 cases that it ran, and declined 2. mine is wrong on 1 case" in shown
 
 
 def test_failures_are_grouped_by_cause_with_the_smallest_example(log):
@@ -100,9 +100,19 @@ def test_failures_are_grouped_by_cause_with_the_smallest_example(log):
         log.add(log.case(seq), Result(impl="mine", status="crashed", reason=f"IndexError: index {seq} at 0x7f{seq}"))
     assert [(cause.title, cause.example.case.problem.seq_q) for cause in log.report().failures] == [
         ("mine is wrong on 2 cases: LSE is base 2", 9),
-        ("mine crashed on 2 cases", 1),
+        ("mine crashed on 2 cases: IndexError: index 1 at 0x7f1", 1),
         ("mine is wrong on 1 case: cause unknown", 5),
     ]
+
+
+def test_a_case_that_several_causes_fit_joins_the_one_that_others_single_out(log):
+    log.start("verify").add(log.case(1, seq_k=2, causal=True), log.wrong("mine", "no diagonal, or top-left"))
+    for seq, dtype in enumerate(("fp16", "bf16") * 2, 5):
+        log.add(log.case(seq, seq_k=99, causal=True, dtype=dtype, head_dim=seq), log.wrong("mine", "top-left"))
+    log.add(log.case(3), log.wrong("mine", "this, or that"))
+    first, second = log.report().failures
+    assert (first.title, first.facts["all have"]) == ("mine is wrong on 5 cases: top-left", "causal, unequal")
+    assert second.cause == "this, or that"
 
 
 def test_a_search_shows_its_shrunk_failures_and_counts_the_rest(new_log, report_command):
