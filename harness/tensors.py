@@ -44,3 +44,8 @@ class Outputs:
     def copy(self) -> "Outputs":
         """Safe from a kernel that reuses its buffers."""
         return Outputs(**{name: tensor.clone() for name, tensor in vars(self).items() if tensor is not None})
+
+    def repeats(self, other: "Outputs") -> bool:
+        """Whether every tensor here is in `other` too, with the same values."""
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return all(ours is None or (theirs is not None and torch.equal(ours, theirs)) for ours, theirs in pairs)

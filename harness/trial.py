@@ -48,6 +48,7 @@ def run_trial(
 
     verdict = verdict_on(Sample("", case.problem, values, outputs))
     samples: Iterator[Sample] = PROBES[case.probe](call, values) if case.probe else iter(())
+    passed = outputs.copy() if case.probe else outputs
     while verdict.ok:
         # Only the kernel's errors are caught, not the oracle's.
         try:
@@ -56,6 +57,8 @@ def run_trial(
             return _result_of_error(kernel, case, error)
         if sample is None:
             break
+        if sample.values is values and sample.outputs.repeats(passed):
+            continue
         if not (later := verdict_on(sample)).ok:
             verdict = later.but(reason=f"{sample.occasion}, {later.reason}")
     return Result(

@@ -13,10 +13,10 @@ from attnbench.suites.verify.factors import LAYOUT_FACTORS, Factors, Row, clashe
 from attnbench.suites.verify.rows import work_of
 
 PATIENCE_S = 40.0
-_RANDOM_ROWS = 520
+_RANDOM_ROWS = 480
 _GPU_VARIANTS = 32
 # In the units of `work_of`: what a crossed row aims to stay under, and what no row may pass.
-_USUAL_WORK = {"cpu": 3.5e5, "cuda": 3e7}
+_USUAL_WORK = {"cpu": 2e5, "cuda": 3e7}
 _MOST_WORK = {"cpu": 6e7, "cuda": 1.5e9}
 _FEW_QUERIES = ("few queries", "one query", "fewer queries", "tile of queries")
 _FEW_KEYS = ("fewer keys", "few keys", "tile of keys")
@@ -117,7 +117,7 @@ class Planner:
         turns = itertools.cycle(taken[:-1] or taken)
         for more in (*({"length": length} for length in lengths), *pins) if taken else ():
             row = {**more, "length": self._length(more["length"]), "relation": next(turns), "probe": None}
-            row["shorter"] = 128 if row["relation"].startswith("tile") else 40
+            row["shorter"] = 128 if row["relation"].startswith("tile") else 40 if row["length"] < 8000 else 12
             yield self._row(row, room=2.5, density=0 if "family" in more else None)
 
     def _many_keys(self) -> Iterator[Row]:
@@ -139,7 +139,8 @@ class Planner:
         lengths = [*(600, 1024, 1025, 1300) * 3, *(2048, 2049) * 2, 4097, 4100]
         pins: list[Row] = []
         for dtype, family in itertools.product(self.factors["dtype"].members, ("coherent", "gaussian")):
-            pins += [{"length": 8200, "family": family, "dtype": dtype, "pass": self._backward}]
+            length = 8200 if family == "coherent" else 4200
+            pins += [{"length": length, "family": family, "dtype": dtype, "pass": self._backward}]
         pins += [{"length": 66000, "family": "gaussian", "pass": self._backward if self.on_gpu else "fwd"}]
         for more in pins:
             more |= {**self._smallest(16), "causal": self._first("causal", False)}

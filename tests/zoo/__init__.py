@@ -1,0 +1,9 @@
+"""Kernels with one fault each. `FAULTS` maps their names to what is known of them.
+
+To try one: `PYTHONPATH=tests attnbench verify zoo.masks:window_is_one_key_short`.
+"""
+
+from zoo import forms, gradients, masks, memory, numerics, options, state  # noqa: F401 - they fill the catalogue
+from zoo.catalogue import FAULTS, KINDS
+
+__all__ = ["FAULTS", "KINDS"]
