@@ -84,3 +84,10 @@ def stress(session: nox.Session) -> None:
     """The long trials: random kills, and ten thousand cases."""
     install(session, "-e", ".[test]")
     session.run("pytest", "-m", "stress", "-s", *session.posargs)
+
+
+@nox.session
+def overhead(session: nox.Session) -> None:
+    """The harness's own cost, through pytest-benchmark."""
+    install(session, "-e", ".[test]")
+    session.run("pytest", "tests/measure/bench_overhead.py", *session.posargs)

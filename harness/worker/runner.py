@@ -11,6 +11,7 @@ from attnbench.records import Environment, Result
 from attnbench.registry import KernelInfo, KernelSpec
 from attnbench.worker.handle import DEFAULT_TIMEOUT_S, Worker, WorkerLost
 
+_CHECK = "attnbench.worker.tasks:check"
 _DESCRIBE = "attnbench.worker.tasks:describe"
 
 
@@ -27,7 +28,7 @@ class Runner:
         if self.info.unavailable:
             raise UsageError(f"{self.spec.name} can't run here: {self.info.unavailable}")
 
-    def check(self, case: Case, *, shares_device: bool = False) -> Result:
+    def check(self, case: Case, *, shares_device: bool = False, diagnose: bool = True) -> Result:
         """Whatever the kernel does, this returns. With `shares_device`, cached memory is handed back afterwards."""
         name = self.info.name
         if self.info.unavailable:
@@ -35,7 +36,7 @@ class Runner:
         if reason := self.info.cannot_take(case):
             return Result(impl=name, status="unsupported", reason=reason)
         try:
-            result: Result = self.worker.run_or_retry("attnbench.worker.tasks:check", self.spec, case, shares_device)
+            result: Result = self.worker.run_or_retry(_CHECK, self.spec, case, shares_device, diagnose)
         except WorkerLost as lost:
             return lost.result(name)
         if result.status in ("crashed", "oom") and shares_device:

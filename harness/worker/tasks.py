@@ -34,11 +34,11 @@ def describe(device: torch.device, spec: KernelSpec) -> KernelInfo:
         sources.note_libraries()
 
 
-def check(device: torch.device, spec: KernelSpec, case: Case, shares_device: bool) -> Result:
+def check(device: torch.device, spec: KernelSpec, case: Case, shares_device: bool, diagnose: bool) -> Result:
     sources.watch()
     with kernel_stage(spec.name):
         kernel = load(spec)
-    result = run_trial(kernel, case, device)
+    result = run_trial(kernel, case, device, diagnose=diagnose)
     if shares_device:
         sources.note_libraries()
         if not is_poisoned(device):
