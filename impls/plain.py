@@ -92,6 +92,9 @@ def _by_query_chunks(attend: Callable[..., Rows], q: Tensor, k: Tensor, v: Tenso
 def _product(left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
     """scale * left @ right, rounded once. Heads of `left` that share a head of `right` are stacked as rows."""
     stacked = left.reshape(right.shape[0] * right.shape[1], -1, left.shape[-1])
+    if scale == 0:
+        # With alpha=0, torch's bf16 product on the CPU leaves its result unwritten.
+        stacked, scale = stacked * 0, 1.0
     product = torch.baddbmm(left.new_zeros(()), stacked, right.flatten(0, 1), beta=0, alpha=scale)
     return product.view(*left.shape[:-1], -1)
 

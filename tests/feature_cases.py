@@ -13,6 +13,7 @@ OPTIONS = {
     "plain": {},
     "causal": {"causal": True},
     "scale": {"scale": 0.3},
+    "zero-scale": {"scale": 0.0},
     "few-queries": {"causal": True, "seq_q": 40},
     "empty-rows": {"causal": True, "seq_k": 40},
     "decode": {"causal": True, "seq_q": 1, "kv_heads": 2},
