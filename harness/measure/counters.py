@@ -29,6 +29,7 @@ _FLAGS = (
 )
 _METHOD = "ncu, one call from a cold L2, with its write-backs"
 _START_UP_S = 60.0
+_FALSE_STARTS = 3
 _FORBIDDEN = (
     "this user may not read the GPU's counters (ERR_NVGPUCTRPERM). Run as root; or start the container with "
     "--cap-add=SYS_ADMIN; or have `options nvidia NVreg_RestrictProfilingToAdminUsers=0` put in a file under "
@@ -47,6 +48,7 @@ def read_counters(device: str | None, jobs: Sequence[Job], *, timeout_s: float) 
     ncu = _find_ncu()
     waiting = dict(enumerate(jobs))
     found: dict[int, Counters] = {}
+    false_starts = 0
     while waiting:
         with tempfile.TemporaryDirectory(prefix="attnbench-ncu-") as folder:
             finished, events, output = _profile(ncu, device, waiting, Path(folder), timeout_s)
@@ -57,9 +59,14 @@ def read_counters(device: str | None, jobs: Sequence[Job], *, timeout_s: float) 
         if finished and len(ranges) == 2 * len(counted):
             found = dict(zip(counted, map(_counters, ranges[::2], ranges[1::2]), strict=True))
             break
-        if finished or not events or events[-1][0] != "began":
+        # A profiler that can't count at all fails in whichever job comes first.
+        false_starts = 0 if counted else false_starts + 1
+        hopeless = false_starts >= min(_FALSE_STARTS, len(jobs))
+        if finished or hopeless or not events or events[-1][0] != "began":
             complaint = next((line for line in output.splitlines() if "==ERROR==" in line), output[-300:])
-            raise CountersUnavailable(f"ncu failed, as it does in some sandboxes and on MIG: {complaint.strip()}")
+            raise CountersUnavailable(
+                f"ncu failed, as it does in some sandboxes and beside another profiler: {complaint.strip()}"
+            )
         # It took the profiler with it, so the others start again.
         del waiting[events[-1][1]]
     return [found.get(number) for number in range(len(jobs))]
