@@ -65,7 +65,7 @@ def read_counters(device: str | None, jobs: Sequence[Job], *, timeout_s: float) 
         if finished or hopeless or not events or events[-1][0] != "began":
             complaint = next((line for line in output.splitlines() if "==ERROR==" in line), output[-300:])
             raise CountersUnavailable(
-                f"ncu failed, as it does in some sandboxes and beside another profiler: {complaint.strip()}"
+                f"ncu failed, as in some sandboxes or beside another profiler: {complaint.strip()}"
             )
         # It took the profiler with it, so the others start again.
         del waiting[events[-1][1]]
