@@ -1,6 +1,22 @@
 """Check, time and compare attention kernels. Importing this package loads no torch."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from attnbench.declaration import register
 from attnbench.errors import UsageError
+from attnbench.testing import conformance
 
-__all__ = ["UsageError", "register"]
+__all__ = ["UsageError", "assert_attention_close", "conformance", "register", "strategies"]
+
+if TYPE_CHECKING:
+    from attnbench import strategies
+    from attnbench.assertions import assert_attention_close
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "assert_attention_close":
+            return import_module("attnbench.assertions").assert_attention_close
+        if name == "strategies":
+            return import_module("attnbench.strategies")
+        raise AttributeError(f"module 'attnbench' has no attribute {name!r}")

@@ -1,0 +1,145 @@
+"""`assert_attention_close`: the oracle's verdict on tensors from a user's own test."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from attnbench.arguments import Sequences, read_extras, read_sequences
+from attnbench.declaration import Corner, Declaration, Layout, LseBase, Precision
+from attnbench.errors import UsageError
+from attnbench.frozen import first_complaint
+from attnbench.oracle.verdict import judge
+from attnbench.problem import Problem
+from attnbench.tensors import Outputs, Values
+
+# A gradient that is None was asked for and never came, which is a failure.
+_NOT_CHECKED: Any = object()
+
+
+def assert_attention_close(
+    result: Tensor | Sequence[Tensor | None],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int | None, int | None] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    cache_seqlens: Tensor | int | None = None,
+    block_table: Tensor | None = None,
+    lse: Tensor | None = None,
+    dout: Tensor | None = None,
+    dq: Tensor | None = _NOT_CHECKED,
+    dk: Tensor | None = _NOT_CHECKED,
+    dv: Tensor | None = _NOT_CHECKED,
+    dbias: Tensor | None = _NOT_CHECKED,
+    dsinks: Tensor | None = _NOT_CHECKED,
+    layout: Layout = "bshd",
+    causal_corner: Corner = "bottom-right",
+    lse_base: LseBase | Literal[2] = "e",
+    precision: Precision = "fused",
+) -> None:
+    """Assert that `result`, which is `out` or `(out, lse)`, is attention on q, k and v to within honest rounding.
+
+    The keywords up to `block_table` are those that the kernel was called with; `max_seqlen_q` and `max_seqlen_k` are
+    taken so that the same dictionary will do, and not used. Gradients are checked if they are given, with `dout`.
+    The last four describe the kernel, as in `attnbench.register`.
+
+    Raises:
+        AssertionError: A result is wrong. The message says where, and why if a known mistake explains it.
+        UsageError: The arguments don't describe an attention call.
+    """
+    __tracebackhide__ = True
+    base: LseBase = "2" if lse_base == 2 else lse_base
+    Declaration(layout=layout, causal_corner=causal_corner, lse_base=base, precision=precision)
+    out, lse = _split(result, lse)
+    gradients = {"dq": dq, "dk": dk, "dv": dv, "dbias": dbias, "dsinks": dsinks}
+    gradients = {name: gradient for name, gradient in gradients.items() if gradient is not _NOT_CHECKED}
+    if bool(gradients) != (dout is not None):
+        raise UsageError("To check gradients, give both dout and one or more of dq, dk, dv, dbias and dsinks.")
+    with torch.no_grad():
+        sequences = read_sequences(q, k, v, layout, (cu_seqlens_q, cu_seqlens_k), cache_seqlens, block_table)
+        given = {"alibi_slopes": alibi_slopes, "bias": bias, "mask": mask, "sinks": sinks}
+        extras, their_fields = read_extras(given, sequences)
+        options = {"scale": softmax_scale, "causal": causal, "softcap": softcap or 0.0, "dropout": dropout_p}
+        window = _window(window_size)
+        problem = _problem({**sequences.fields, **their_fields, **options, "window": window, "corner": causal_corner})
+        out_shape = (*q.shape[:-1], v.shape[-1])
+        if dout is not None and getattr(dout, "shape", None) != out_shape:
+            raise UsageError(f"dout must be a tensor of the output's shape, {out_shape}.")
+        values = Values(
+            q=sequences.queries(q),
+            k=sequences.keys(k),
+            v=sequences.keys(v),
+            dout=None if dout is None else sequences.queries(dout.to(q.device)),
+            **extras,
+        )
+        results = {"out": sequences.queries(_expect("out", out, out_shape, q))}
+        if lse is not None:
+            lse = sequences.lse(_expect("lse", lse, sequences.lse_shape, q))
+            results["lse"] = lse.double() * math.log(2) if base == "2" else lse
+        inputs = {"q": q, "k": k, "v": v, **given}
+        results |= {name: _gradient(name, found, inputs, sequences, values) for name, found in gradients.items()}
+        verdict = judge(problem, values, Outputs(**results), precision=precision)
+    if not verdict.ok:
+        where = f"\nWhere: {verdict.diagnosis.tensor}, {verdict.diagnosis.where}" if verdict.diagnosis else ""
+        raise AssertionError(f"Attention is wrong: {verdict.reason}{where}")
+
+
+def _split(result: object, lse: Tensor | None) -> tuple[object, Any]:
+    if not isinstance(result, tuple | list):
+        return result, lse
+    if len(result) != 2 or lse is not None:
+        raise UsageError("The result must be out or (out, lse), and the LSE may be given only once.")
+    return result[0], result[1]
+
+
+def _window(sides: object) -> tuple[object, ...]:
+    if sides is None:
+        return (-1, -1)
+    if not isinstance(sides, tuple | list) or len(sides) != 2:
+        raise UsageError(f"window_size must be (left, right), with -1 for no limit, not {sides!r}.")
+    return tuple(-1 if side is None else side for side in sides)
+
+
+def _problem(fields: dict[str, Any]) -> Problem:
+    try:
+        return Problem(**fields)
+    except ValidationError as error:
+        raise UsageError(f"These arguments describe no attention call: {first_complaint(error)}.") from None
+
+
+def _expect(name: str, found: object, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    __tracebackhide__ = True
+    if not isinstance(found, Tensor) or not found.is_floating_point():
+        what = found.dtype if isinstance(found, Tensor) else type(found).__name__
+        raise AssertionError(f"Attention is wrong: {name} is {what}, not a tensor of floating-point numbers")
+    if found.shape != shape:
+        raise AssertionError(f"Attention is wrong: {name} has shape {tuple(found.shape)}, not {tuple(shape)}")
+    return found.detach().to(like.device)
+
+
+def _gradient(name: str, found: object, inputs: dict[str, Any], sequences: Sequences, values: Values) -> Tensor:
+    __tracebackhide__ = True
+    if (leaf := inputs[name[1:]]) is None:
+        raise UsageError(f"{name} is given without {name[1:]}.")
+    gradient = _expect(name, found, leaf.shape, values.q)
+    if name in ("dq", "dk", "dv"):
+        return sequences.queries(gradient) if name == "dq" else sequences.keys(gradient)
+    if gradient.numel() != (read := getattr(values, name[1:])).numel():
+        raise UsageError("dbias can't be checked for a bias that is broadcast over the keys.")
+    return gradient.reshape(read.shape)

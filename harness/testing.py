@@ -1,0 +1,48 @@
+"""The one line that puts the conformance suite into a user's pytest run. The plugin does the work."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from attnbench.declaration import Declaration, DType, declaration_of, register
+from attnbench.errors import UsageError, one_of
+
+
+def conformance(
+    kernel: Callable[..., Any] | str,
+    *,
+    dtypes: Iterable[DType] | None = None,
+    device: str | None = None,
+    baseline: str | os.PathLike[str] | None = None,
+    timeout: float | None = None,
+    **declared: Any,
+) -> Callable[..., None]:
+    """A pytest test that runs `attnbench verify`: `test_attention = attnbench.conformance(attention)`.
+
+    Args:
+        kernel: A function, or a name as `attnbench verify` takes it.
+        dtypes: The only dtypes to try.
+        device: cpu, cuda or cuda:N. By default the GPU, else the CPU.
+        baseline: An earlier run, whose failures are accepted.
+        timeout: Seconds before the kernel counts as hung.
+        **declared: Arguments of `attnbench.register`, such as `layout="bhsd"`, for a kernel that has none.
+    """
+    if not (callable(kernel) or isinstance(kernel, str)):
+        raise UsageError(f"conformance takes a function or a name, not a {type(kernel).__name__}.")
+    if timeout is not None and not timeout > 0:
+        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    for name in declared:
+        one_of(
+            "argument", name, (field.name for field in dataclasses.fields(Declaration) if field.name != "unavailable")
+        )
+    checked = declaration_of(register(dtypes=dtypes, **declared)(lambda: None))
+    overrides = {name: getattr(checked, name) for name in declared}
+
+    def test(_attnbench_verify: Callable[..., None]) -> None:
+        __tracebackhide__ = True
+        _attnbench_verify(kernel, overrides, dtypes=checked.dtypes, device=device, baseline=baseline, timeout=timeout)
+
+    # The way for a worker to find a kernel that has no name of its own, such as a lambda.
+    test.kernel = kernel  # type: ignore[attr-defined]
+    return test

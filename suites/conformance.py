@@ -1,0 +1,74 @@
+"""`attnbench verify` as the body of a pytest test."""
+
+import functools
+import os
+import shlex
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from attnbench.errors import Exit
+from attnbench.records import FINDINGS
+from attnbench.registry import KernelSpec, resolve
+from attnbench.suites.runs import Settings
+from attnbench.suites.verify.baseline import read_baseline
+from attnbench.suites.verify.job import verify
+from attnbench.worker.handle import DEFAULT_TIMEOUT_S
+
+_REASONS = 3
+
+
+def spec_for(kernel: Callable[..., Any] | str, overrides: Mapping[str, Any], test_file: Path, test: str) -> KernelSpec:
+    """How a worker finds the kernel. A relative path counts from the test's folder if the file is there."""
+    if isinstance(kernel, str):
+        place, _, function = kernel.rpartition(":")
+        beside = test_file.parent / place
+        return resolve(f"{beside}:{function}" if place.endswith(".py") and beside.is_file() else kernel, overrides)
+    module, name = sys.modules.get(getattr(kernel, "__module__", "")), getattr(kernel, "__qualname__", "")
+    file = getattr(module, "__file__", None)
+    if file and functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), module) is kernel:
+        assert module is not None
+        by_file = Path(file) == test_file or ("." not in module.__name__ and Path(file).name != "__init__.py")
+        return resolve(f"{file if by_file and file.endswith('.py') else module.__name__}:{name}", overrides)
+    return resolve(f"{test_file}:{test}.kernel", overrides)
+
+
+def run_conformance(
+    spec: KernelSpec,
+    folder: Path,
+    *,
+    dtypes: Sequence[str] | None,
+    device: str | None,
+    baseline: str | os.PathLike[str] | None,
+    timeout: float | None,
+) -> tuple[str, str | None]:
+    """What was covered, in one line, and why the test fails, if it does."""
+    settings = Settings(device=device, timeout_s=timeout or DEFAULT_TIMEOUT_S)
+    outcome = verify(spec, folder, settings, dtypes, None if baseline is None else read_baseline(Path(baseline)))
+    results = {group.case: group.results[0] for group in outcome.run.groups}
+    statuses = Counter(result.status for result in results.values())
+    failed = sum(statuses[status] for status in FINDINGS)
+    [start] = outcome.run.starts.values()
+    covered = sorted(
+        {feature for case, result in results.items() if result.status == "ok" for feature in case.features}
+    )
+    summary = (
+        f"{statuses['ok']} cases passed, {failed} failed and {len(results) - failed - statuses['ok']} were declined "
+        f"on {start.environment.device}, covering {', '.join(covered) or 'no feature'}"
+    )
+    if outcome.status == Exit.CLEAN:
+        return summary, None
+    lines = [f"{spec.name}: {summary}."]
+    for case, result in results.items():
+        if result.saved_case:
+            lines += ["", f"{result.status}: {result.reason}", f"  case:   {case.label}"]
+            lines += [f"  where:  {result.diagnosis.where}"] if result.diagnosis else []
+            lines += [f"  replay: attnbench replay {shlex.quote(str(folder / result.saved_case))}"]
+            lines += [f"  script: {folder / result.script}"] if result.script else []
+    if outcome.status == Exit.USAGE:
+        reasons = Counter(result.reason for result in results.values()).most_common(_REASONS)
+        lines += ["No case could run.", *(f"  {count} x {reason}" for reason, count in reasons)]
+    lines += ["", *outcome.lines, f"The whole run: attnbench report {shlex.quote(str(folder))}"]
+    return summary, "\n".join(lines)

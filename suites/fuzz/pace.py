@@ -1,0 +1,55 @@
+"""Runs the search's cases, and keeps a slow or hanging kernel from using up its time."""
+
+import time
+
+from attnbench.case import Case
+from attnbench.records import Result
+from attnbench.worker.runner import Runner
+
+# While a hang is being shrunk, this much silence counts as one, or twice the longest answer if that is more.
+_LEAST_PATIENCE_S = 5.0
+# Cases with this many heads and sequences are rehearsed at a fraction of their size.
+_CROWDED, _FRACTION = 65536, 128
+_MOST_CROWDED_S = 5.0
+
+
+class Pace:
+    def __init__(self, runner: Runner, *, load_s: float) -> None:
+        self._runner = runner
+        # What was left out.
+        self.notes: list[str] = []
+        self._longest_s = load_s
+        self._takes_crowds: bool | None = None
+
+    def check(self, case: Case, *, impatient: bool = False, diagnose: bool = False) -> Result:
+        worker = self._runner.worker
+        timeout_s, began = worker.timeout_s, time.monotonic()
+        if impatient:
+            worker.timeout_s = min(timeout_s, max(_LEAST_PATIENCE_S, 2 * self._longest_s))
+        try:
+            result = self._runner.check(case, diagnose=diagnose)
+        finally:
+            worker.timeout_s = timeout_s
+        if result.status != "timeout":
+            self._longest_s = max(self._longest_s, time.monotonic() - began)
+        return result
+
+    def forget(self) -> None:
+        self._runner.worker.stop()
+
+    def affords(self, case: Case) -> bool:
+        """A kernel that loops over 65,536 heads in Python is slow, not hung."""
+        problem = case.problem
+        if problem.batch * problem.heads < _CROWDED:
+            return True
+        if self._takes_crowds is None:
+            fewer = {name: max(1, getattr(problem, name) // _FRACTION) for name in ("batch", "heads", "kv_heads")}
+            rehearsal = case.but(problem=problem.but(**fewer), probe=None)
+            # The first call may compile.
+            for _ in range(2):
+                if (spent_ms := self.check(rehearsal).first_call_ms) is None:
+                    return True
+            self._takes_crowds = spent_ms * _FRACTION < 1000 * _MOST_CROWDED_S
+            if not self._takes_crowds:
+                self.notes.append("Cases with over 65,535 heads or sequences are left out: the kernel is too slow.")
+        return self._takes_crowds

@@ -1,0 +1,150 @@
+"""From a failing case to the simplest one that fails in the same way.
+
+Candidates are tried simplest first, so the first that fails is the answer. That finds lengths which bisection
+misses, such as `length % 64 == 1`, and it spends passes, which are cheap, where a crash would cost a new worker.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from attnbench.space import HEAD_DIMS, TENSORS, Sketch, Space
+
+# Every size below this is tried in the end.
+_SCANNED = 640
+_USUAL_DIMS = 5
+_EDGES = sorted(
+    {*range(10), *(edge + side for edge in (16, 32, 48, 96, *range(64, 513, 64)) for side in (-1, 0, 1))}
+    | {2**power + side for power in range(10, 18) for side in (-1, 0, 1)}
+)
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Sketch)}
+_SWITCHES = (
+    *("probe", "backward", "dropout", "storage", *TENSORS, "sinks", "mask", "bias", "alibi", "softcap", "scale"),
+    *("left", "right", "causal", "value_dim", "batch", "kv_heads", "group", "seq_q", "family"),
+)
+
+
+class Shrinker:
+    """`best` always fails, so `fails` may end the work at any time by raising."""
+
+    def __init__(self, sketch: Sketch, space: Space, fails: Callable[[Sketch], bool], *, costly: bool) -> None:
+        self.best = sketch
+        self._space, self._fails, self._costly = space, fails, costly
+        self._dims = HEAD_DIMS if space.head_dims is None else tuple(sorted(space.head_dims))
+
+    def simplify_options(self) -> None:
+        """Switch off all that the failure doesn't need."""
+        resets = {name: _DEFAULTS[name] for name in _SWITCHES} | {"dtype": self._space.dtypes[0]}
+        resets["head_dim"] = self._dims[0]
+        if self._space.only_backward:
+            del resets["backward"]
+        resets = {name: value for name, value in resets.items() if getattr(self.best, name) != value}
+        if self._costly:
+            # Most bugs need few conditions. Guessing which takes many passes, and only one failure.
+            kept = (names for count in range(4) for names in itertools.combinations(resets, count))
+            self._first({name: resets[name] for name in resets if name not in names} for names in kept)
+        for name, value in resets.items():
+            self._first([{name: value}])
+        if self.best.probe == "neighbours":
+            # The fault may be no more than that of one of the neighbours.
+            self._first([{"probe": None, "causal": not self.best.causal}])
+        self._flatten()
+        if self.best.seq_q is not None:
+            self._first([{"seq_k": self.best.seq_q, "seq_q": None}])
+        self._earlier("head_dim", self._dims[:_USUAL_DIMS])
+
+    def finish(self) -> None:
+        """Shrink the sizes, and whatever they free."""
+        for thorough in (False, True):
+            before = None
+            while before != self.best:
+                before = self.best
+                self._shrink_sizes(thorough)
+                if self.best != before:
+                    self.simplify_options()
+
+    def _shrink_sizes(self, thorough: bool) -> None:
+        for name in ("batch", "kv_heads", "group"):
+            self._lower_field(name, 1)
+        for name in ("left", "right"):
+            self._lower_field(name, 0)
+        self._lower_field("seq_q", 1, thorough)
+        self._lower_field("seq_k", 1, thorough)
+        if self.best.seq_q is not None:
+            # A fault may hang on the difference of the lengths.
+            gap = self.best.seq_q - self.best.seq_k
+            shorter = min(self.best.seq_q, self.best.seq_k)
+            self._lower(shorter, 1, lambda size: {"seq_q": size + max(gap, 0), "seq_k": size + max(-gap, 0)})
+        self._earlier("head_dim", self._dims)
+        if self.best.value_dim is not None:
+            self._earlier("value_dim", self._dims)
+        if self.best.storage == "paged":
+            self._lower_field("page_size", 1)
+        self._shrink_ragged()
+
+    def _flatten(self) -> None:
+        """From sequences of many lengths to one of them."""
+        if self.best.storage == "paged":
+            self._first([{"storage": "cache"}])
+        if self.best.ragged:
+            pairs = sorted({pair for pair in self.best.case().problem.lengths if all(pair)}, key=max)
+            self._first({"storage": "dense", "batch": 1, "seq_q": queries, "seq_k": keys} for queries, keys in pairs)
+            self._first([{"ragged": ()}])
+
+    def _shrink_ragged(self) -> None:
+        if not self.best.ragged or self.best.batch > _SCANNED:
+            return
+        self.best = self.best.but(ragged=tuple(self.best.case().problem.lengths))
+        for place in reversed(range(self.best.batch)):
+            if rest := self.best.ragged[:place] + self.best.ragged[place + 1 :]:
+                self._first([{"batch": len(rest), "ragged": rest}])
+        for place, side in itertools.product(range(len(self.best.ragged)), (1, 0)):
+            self._shrink_sequence(place, side)
+
+    def _shrink_sequence(self, place: int, side: int) -> None:
+        ragged = self.best.ragged
+
+        def changed(size: int) -> dict[str, Any]:
+            pair = (ragged[place][0], size) if side else (size, ragged[place][1])
+            return {"ragged": (*ragged[:place], pair, *ragged[place + 1 :])}
+
+        self._lower(ragged[place][side], 0, changed)
+
+    def _lower_field(self, name: str, least: int, thorough: bool = False) -> None:
+        if (size := getattr(self.best, name)) is not None:
+            self._lower(size, least, lambda smaller: {name: smaller}, thorough)
+
+    def _lower(self, size: int, least: int, changed: Callable[[int], dict[str, Any]], thorough: bool = False) -> None:
+        def fails_at(smaller: int) -> bool:
+            return self._first([changed(smaller)])
+
+        alike = {size % step + count * step for step in (16, 32, 64, 128, 256) for count in range(3)}
+        passed = least - 1
+        for smaller in sorted({*_EDGES, *alike, *range(_SCANNED if thorough else 0)}):
+            if least <= smaller < size:
+                if fails_at(smaller):
+                    size = smaller
+                else:
+                    passed = smaller
+        while size - passed > 1:
+            # Where failures are costly, lean towards the side that passes.
+            middle = passed + max(1, (size - passed) // (16 if self._costly else 2))
+            passed, size = (passed, middle) if fails_at(middle) else (middle, size)
+
+    def _earlier(self, name: str, choices: tuple[int, ...]) -> None:
+        now = getattr(self.best, name)
+        self._first({name: choice} for choice in itertools.takewhile(lambda choice: choice != now, choices))
+
+    def _first(self, candidates: Iterable[dict[str, Any]]) -> bool:
+        """Take the first change that still fails."""
+        for changes in candidates:
+            sketch = self.best.but(**changes)
+            if sketch != self.best and self._allowed(sketch) and self._fails(sketch):
+                self.best = sketch
+                return True
+        return False
+
+    def _allowed(self, sketch: Sketch) -> bool:
+        """Making the lengths equal can make a case far larger, and shrinking one can make them unequal."""
+        return self._space.affords(sketch) and self._space.features.issuperset(sketch.case().features)

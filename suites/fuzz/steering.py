@@ -1,0 +1,109 @@
+"""Learns what a kernel declines, and steers later cases towards what it takes.
+
+A decline is blamed on whatever the case has that no accepted case had. Blame only makes a value rarer, and one
+accepted case clears it for good, so a wrong guess costs little coverage.
+"""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from random import Random
+
+from attnbench.space import Sketch, Space
+
+Trait = tuple[object, ...]
+
+_SIZES = ("batch", "kv_heads", "seq_k", "seq_q", "left", "right")
+_SIGNED = ("scale", "softcap", "dropout")
+_FIELDS = [field.name for field in dataclasses.fields(Sketch) if field.name not in ("seed", "ragged", "family")]
+# What a kernel is usually compiled for.
+_COMPILED = (
+    *("dtype", "backward", "head_dim", "value_dim", "group", "causal"),
+    *("alibi", "bias", "mask", "sinks", "storage", "page_size"),
+)
+# For these, only whether they are in use.
+_COMPILED_IF_USED = {"left": -1, "right": -1, "softcap": 0.0, "dropout": 0.0}
+
+
+def plain_sketches(space: Space) -> Iterator[Sketch]:
+    """Cases of the sort that even the pickiest kernel was written for."""
+    dims = space.head_dims or (64, 128, 32, 16, 256)
+    masks = (False, True) if "causal" in space.features else (False,)
+    for length, dim, dtype, causal in itertools.product((128, 256, 1024), dims, space.dtypes, masks):
+        size = min(length, space.max_length or length)
+        yield Sketch(dtype=dtype, head_dim=dim, seq_k=size, causal=causal).but(backward=space.only_backward)
+
+
+def _singles(sketch: Sketch) -> Iterator[Trait]:
+    """Each trait begins with the field that it describes."""
+    for name in _FIELDS:
+        value = getattr(sketch, name)
+        if name in _SIZES and value is not None and value > 0:
+            yield from ((name, "bits", value.bit_length()), (name, "aligned", min(value & -value, 256)))
+        elif name in _SIGNED and value is not None:
+            yield name, (value > 0) - (value < 0)
+        else:
+            yield name, value
+    if sketch.seq_q is not None:
+        yield from (("seq_q", "more", sketch.seq_q > sketch.seq_k), ("seq_q", "differs"))
+    if sketch.value_dim is not None:
+        yield "value_dim", "differs"
+
+
+def _pairs(sketch: Sketch) -> Iterator[Trait]:
+    coarse = [*sorted(sketch.case().features), sketch.dtype, f"dim {sketch.head_dim}"]
+    return itertools.combinations(coarse + ["ragged tile"] * bool(sketch.seq_k % 16 or sketch.queries % 16), 2)
+
+
+def _variant(sketch: Sketch) -> tuple[object, ...]:
+    used = (getattr(sketch, name) != off for name, off in _COMPILED_IF_USED.items())
+    return *(getattr(sketch, name) for name in _COMPILED), *used
+
+
+class Steering:
+    """With `variants`, cases stay within that many of the combinations that a kernel compiles for."""
+
+    def __init__(self, space: Space, random: Random, variants: int | None) -> None:
+        self._space, self._random, self._most_variants = space, random, variants
+        self._accepted: list[Sketch] = []
+        self._cleared: set[Trait] = set()
+        self._blame: defaultdict[Trait, float] = defaultdict(float)
+        self._variants: dict[tuple[object, ...], Sketch] = {}
+
+    def accept(self, sketch: Sketch, *, drawn: bool = True) -> None:
+        self._accepted.append(sketch)
+        self._cleared.update(_singles(sketch), _pairs(sketch))
+        if drawn:
+            self._variants.setdefault(_variant(sketch), sketch)
+
+    def decline(self, sketch: Sketch) -> None:
+        suspects = self._uncleared(_singles(sketch)) or self._uncleared(_pairs(sketch))
+        for trait in suspects:
+            self._blame[trait] += 1 / len(suspects)
+
+    def steer(self, sketch: Sketch) -> Sketch | None:
+        """`sketch` with its suspect parts taken from accepted cases, or None if it is better left out."""
+        if self._accepted:
+            shunned = [str(trait[0]) for trait in self._uncleared(_singles(sketch)) if self._shuns(trait)]
+            sketch = sketch.but(**{name: getattr(self._random.choice(self._accepted), name) for name in shunned})
+        if self._most_variants is not None and len(self._variants) >= self._most_variants:
+            sketch = _compiled_like(sketch, self._random.choice(list(self._variants.values())))
+        fitted = self._space.fit(sketch)
+        if self._most_variants is not None and fitted.group != sketch.group:
+            return None
+        return None if any(self._shuns(trait) for trait in self._uncleared(_pairs(fitted))) else fitted
+
+    def _uncleared(self, traits: Iterator[Trait]) -> list[Trait]:
+        return [trait for trait in traits if trait not in self._cleared]
+
+    def _shuns(self, trait: Trait) -> bool:
+        return self._random.random() * (1 + self._blame.get(trait, 0)) ** 3 > 1
+
+
+def _compiled_like(sketch: Sketch, model: Sketch) -> Sketch:
+    changes = {name: getattr(model, name) for name in _COMPILED}
+    for name, off in _COMPILED_IF_USED.items():
+        if off in (getattr(model, name), getattr(sketch, name)):
+            changes[name] = getattr(model, name)
+    return sketch.but(**changes, ragged=sketch.ragged or model.ragged)

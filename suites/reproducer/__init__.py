@@ -1,0 +1,48 @@
+"""Keeps a failure as a saved case, for `attnbench replay`, and as a script that needs no attnbench."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from attnbench.case import Case
+from attnbench.records import Result
+from attnbench.store import write_atomically
+from attnbench.suites.reproducer.saved import SavedCase
+from attnbench.worker.handle import WorkerLost
+from attnbench.worker.runner import Runner
+
+TASKS = "attnbench.suites.reproducer.tasks"
+
+
+def save_failure(runner: Runner, case: Case, result: Result, folder: Path) -> Result:
+    """Write both under `folder`, and return `result` with their paths.
+
+    There is no script where its own plain check doesn't see the failure.
+    """
+    stem = _free_stem(folder, f"failures/{result.status}-{case.id}")
+    device, values = "", None
+    with suppress(WorkerLost):
+        device, values = runner.worker.run(f"{TASKS}:stored_values", case)
+    saved = SavedCase(
+        kernel=runner.spec, status=result.status, reason=result.reason, device=device, case=case, values=values
+    )
+    write_atomically(folder / f"{stem}.json", saved.dump())
+    return result.but(saved_case=f"{stem}.json", script=save_script(runner, case, result, folder, stem))
+
+
+def save_script(runner: Runner, case: Case, result: Result, folder: Path, stem: str) -> str | None:
+    try:
+        script = runner.worker.run(f"{TASKS}:script", runner.spec, case, result, runner.worker.timeout_s)
+    except WorkerLost:
+        return None
+    if script is None:
+        return None
+    write_atomically(folder / f"{stem}.py", script)
+    return f"{stem}.py"
+
+
+def _free_stem(folder: Path, stem: str) -> str:
+    """Several kernels may fail one case in one folder."""
+    number = 1
+    while (folder / f"{(free := stem if number == 1 else f'{stem}-{number}')}.json").exists():
+        number += 1
+    return free

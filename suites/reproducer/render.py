@@ -1,0 +1,206 @@
+"""The text of a stand-alone script."""
+
+import ast
+import functools
+import math
+import re
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+import torch
+from torch import Tensor
+
+from attnbench.call import Call
+from attnbench.case import Case
+from attnbench.inputs.layouts import Placement
+from attnbench.inputs.names import FAR_LAYOUTS
+from attnbench.inputs.values import make_values
+from attnbench.kernel import Kernel
+from attnbench.problem import Problem
+from attnbench.records import Result
+from attnbench.suites.reproducer.source import kernel_source
+from attnbench.suites.reproducer.tracing import trace
+from attnbench.tensors import TORCH_DTYPES
+
+_MODULES = ("contextlib", "faulthandler", "importlib.util", "itertools", "math", "mmap", "operator", "re", "sys")
+# Elements of NaN on each side of an input. A multiple of every alignment.
+_MARGIN = 2**14
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """One of the ways to write a case's script."""
+
+    # The tensor that is compared with the reference. None: the script only calls the kernel.
+    target: str | None = None
+    # The inputs that ask for a gradient.
+    leaves: tuple[str, ...] = ()
+    # Whether NaN surrounds the inputs and fills fresh memory.
+    poisoned: bool = False
+    repeated: bool = False
+    # Whether backward runs twice.
+    twice: bool = False
+    # Whether the errors are small, but lean one way.
+    drift: bool = False
+    # For a gross error, a fixed tolerance and the noise that it is far above. Else each row gets `limit` times its own.
+    atol: float | None = None
+    noise: float | None = None
+    limit: int = 3
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    loader = jinja2.PackageLoader("attnbench.suites.reproducer")
+    options: dict[str, Any] = {"trim_blocks": True, "keep_trailing_newline": True, "undefined": jinja2.StrictUndefined}
+    return jinja2.Environment(loader=loader, **options).get_template("script.py.jinja")
+
+
+class Renderer:
+    """The script passes the kernel what `Call` does, by looking at one."""
+
+    def __init__(self, kernel: Kernel, case: Case, result: Result, device: torch.device, timeout_s: float) -> None:
+        self._kernel, self._case, self._result, self._device = kernel, case, result, device
+        self._hang_s = f"{timeout_s:g}" if result.status == "timeout" else None
+        self._call = Call(kernel, case, make_values(case, device), lse=case.probe != "no-lse")
+        self._tensors = {name: buffer.tensor for name, buffer in self._call.buffers.items()}
+        self._sequences = [name for name in ("q", "k", "v", "dout") if name in self._tensors]
+        made = trace(lambda: {n: t for n, t in vars(make_values(case, device)).items() if t is not None})
+        self._values = f"torch.manual_seed({case.inputs.seed})\n{made}"
+
+    def render(self, plan: Plan) -> str:
+        words = self._words(plan)
+        # Users' text goes in last, so that nothing is made of it.
+        body = _template().render(**words, header=[], kernel="attention")
+        taken = {
+            name
+            for node in ast.parse(body.replace("@IMPORTS@", "").replace("@KERNEL@", "")).body
+            for name in _bound(node)
+        }
+        source, function = kernel_source(self._kernel.info.spec, taken)
+        body = _template().render(**words, header=["@HEADER@"], kernel=function)
+        used = [name for name in _MODULES if re.search(rf"(?<![\w/]){name.partition('.')[0]}\.\w", body + source)]
+        imports = [f"import {name}\n" for name in used if f"import {name}\n" not in source]
+        parts = {"@IMPORTS@": "".join(imports) + "\n" * bool(imports) + "import torch", "@KERNEL@": source}
+        parts["@HEADER@"] = "\n# ".join(self._header())
+        return re.sub("|".join(parts), lambda marker: parts[marker[0]], body)
+
+    def _header(self) -> list[str]:
+        place = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "the CPU"
+        facts = {
+            "Kernel": self._kernel.info.name,
+            "Case": textwrap.shorten(self._case.label, 400),
+            "Seen": f"{self._result.status}: {self._result.reason}",
+            "With": f"torch {torch.__version__} on {place}",
+        }
+        # Escaped, so that no line break or control character survives into a comment.
+        lines = (f"{name + ':':8}{text.encode('unicode_escape').decode()}" for name, text in facts.items())
+        return [part for line in lines for part in textwrap.wrap(line, 116, subsequent_indent=" " * 8)]
+
+    def _words(self, plan: Plan) -> dict[str, Any]:
+        case, problem, declaration = self._case, self._case.problem, self._kernel.declaration
+        form = self._form()
+        leaf = plan.target[1:] if plan.target and plan.target.startswith("d") else None
+
+        def own_part(axes: str) -> str:
+            return "" if form["form"] == "dense" else f"[{'b' if axes[0] == 'b' else 0}, ..., : k.shape[-2]]"
+
+        return {
+            **form,
+            **_roundings(problem, declaration.precision),
+            "plan": plan,
+            "problem": problem,
+            "probe": case.probe,
+            "backward": case.backward,
+            "device": self._device.type,
+            "hang_s": self._hang_s,
+            "values": self._values,
+            "sequences": ", ".join(self._sequences),
+            "heads_first": declaration.layout == "bhsd",
+            "base_2": declaration.lse_base == "2",
+            "placements": self._placements(plan.poisoned),
+            "far": any(layout in FAR_LAYOUTS for _, layout in case.inputs.layouts),
+            "options": self._options(),
+            "neighbours": self._neighbours(),
+            "target": plan.target,
+            "leaf": leaf,
+            "leaves": f"[{', '.join(plan.leaves)}]",
+            "dropout_identity": bool(problem.dropout and leaf),
+            "reference_inputs": [name for name in ("q", "k", "v", "bias", "sinks") if name in self._tensors],
+            "form_checked": self._result.status == "wrong" and plan.target is None,
+            "out_shape": (*self._call.q.shape[:-1], problem.value_dim),
+            "out_dtype": TORCH_DTYPES[problem.out_dtype],
+            "scale": f"{problem.head_dim}**-0.5" if problem.scale is None else problem.scale,
+            "hidden": _hidden(problem),
+            "own_part": own_part,
+        }
+
+    def _form(self) -> dict[str, Any]:
+        q_lens, k_lens = (_spell_lengths(list(side)) for side in zip(*self._case.problem.lengths, strict=True))
+        if "cu_seqlens_q" in self._tensors:
+            return {"form": "packed", "q_lens": q_lens, "k_lens": k_lens}
+        if "block_table" in self._tensors:
+            k = self._call.k
+            size = k.shape[2 if self._kernel.declaration.layout == "bhsd" else 1]
+            table = self._tensors["block_table"].tolist()
+            return {"form": "paged", "k_lens": k_lens, "table": table, "pages": len(k), "page_size": size}
+        return {"form": "cached" if "cache_seqlens" in self._tensors else "dense", "k_lens": k_lens}
+
+    def _placements(self, margins: bool) -> dict[str, tuple[tuple[int, ...], int, int]]:
+        placements = {}
+        for name in self._sequences:
+            tensor, margin = self._tensors[name], _MARGIN * margins
+            if margins or getattr(self._case.inputs.layouts, name) != "contiguous":
+                place = Placement(tensor.stride(), int(tensor.storage_offset()) + margin)
+                # As much again, for a kernel that reads on as if there were no gaps or repeats.
+                placements[name] = (*place, place.span(tensor.shape) + tensor.numel() + margin)
+        return placements
+
+    def _options(self) -> str:
+        names = {id(tensor): name for name, tensor in self._tensors.items()}
+        keywords = self._call.keywords.items()
+        pairs = [
+            f"{key!a}: {names[id(value)] if isinstance(value, Tensor) else repr(value)}" for key, value in keywords
+        ]
+        return "{" + ", ".join(pairs).replace("'", '"') + "}"
+
+    def _neighbours(self) -> str:
+        problem, parameters = self._case.problem, self._kernel.parameters
+        others: dict[str, Any] = {"causal": not problem.causal, "softmax_scale": problem.softmax_scale / 2}
+        if problem.window != (-1, -1):
+            others["window_size"] = tuple(side if side < 0 else side // 2 or 3 for side in problem.window)
+        if problem.softcap:
+            others["softcap"] = problem.softcap / 4
+        return ascii([*({parameters[key].name: value} for key, value in others.items() if key in parameters), {}])
+
+
+def _bound(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return [statement.name]
+    return [node.id for node in ast.walk(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+
+
+def _spell_lengths(lengths: list[int]) -> str:
+    return f"[{lengths[0]}] * {len(lengths)}" if len(lengths) > 4 and len(set(lengths)) == 1 else str(lengths)
+
+
+def _hidden(problem: Problem) -> str:
+    left, right = problem.window[0], 0 if problem.causal else problem.window[1]
+    sides = [f"offset < {-left}"] * (left >= 0) + [f"offset > {right}"] * (right >= 0)
+    return " | ".join(f"({side})" for side in sides) if len(sides) == 2 else "".join(sides)
+
+
+def _roundings(problem: Problem, precision: str) -> dict[str, float]:
+    """The sizes of a rounding that the script's own check starts from: a format's epsilon, or a long fp32 sum's."""
+    single, result = torch.finfo(torch.float32).eps, torch.finfo(TORCH_DTYPES[problem.out_dtype])
+    coarse = max(result.eps, single * 4 * math.sqrt(max(problem.seq_q * problem.group, problem.seq_k, 4)))
+    fine, tiny = single * 4 * math.sqrt(problem.head_dim), max(result.smallest_normal * result.eps, 2.0**-100)
+    if precision == "fp8" or problem.dtype == "fp8":
+        eighth = torch.finfo(torch.float8_e4m3fn)
+        coarse, tiny = eighth.eps, eighth.smallest_normal * eighth.eps
+    elif precision == "tf32" and problem.dtype == "fp32":
+        coarse = 2.0**-9
+    if precision != "fused":
+        fine = max(fine, coarse)
+    return {name: float(f"{size:.1e}") for name, size in {"coarse": coarse, "fine": fine, "tiny": tiny}.items()}

@@ -1,0 +1,72 @@
+"""The file that keeps a failing case. Loads no torch."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ConfigDict, NonNegativeInt, ValidationError
+
+from attnbench.case import Case
+from attnbench.errors import UsageError
+from attnbench.frozen import Frozen, first_complaint
+from attnbench.records import Status
+from attnbench.registry import KernelSpec
+
+FORMAT = 1
+_KIND = "attnbench case"
+
+
+class StoredTensor(Frozen):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    # As torch spells it, such as "bfloat16".
+    dtype: str
+    shape: tuple[NonNegativeInt, ...]
+    # Little-endian, in row-major order.
+    data: bytes
+
+
+class StoredValues(Frozen):
+    """The very numbers, so that the case means the same under another release or on another device."""
+
+    sha256: str
+    # None for a large case, whose values are drawn again and compared by the hash.
+    tensors: dict[str, StoredTensor] | None = None
+
+
+class SavedCase(Frozen):
+    kind: Literal["attnbench case"] = "attnbench case"
+    format: int = FORMAT
+    kernel: KernelSpec
+    # What happened when it was saved.
+    status: Status
+    reason: str
+    device: str
+    case: Case
+    values: StoredValues | None = None
+
+    def dump(self) -> str:
+        return self.model_dump_json(indent=1, exclude_none=True) + "\n"
+
+
+def read_case(path: Path) -> SavedCase:
+    try:
+        text = path.read_bytes()
+        fields = json.loads(text)
+    except IsADirectoryError:
+        raise UsageError(f"{path} is a folder. Name one of the .json files in a run's failures/ folder.") from None
+    except OSError as error:
+        raise UsageError(f"Can't read the case {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError):
+        raise UsageError(f"{path} is not JSON, or is cut short. Saved cases are a run's failures/*.json.") from None
+    if not isinstance(fields, dict) or fields.get("kind") != _KIND:
+        raise UsageError(f"{path} is not a saved case. Those are a run's failures/*.json.")
+    version = fields.get("format")
+    if type(version) is not int or version < 1:
+        raise UsageError(f"{path} is damaged: it names no format.")
+    if version > FORMAT:
+        raise UsageError(f"{path} is in format {version}, and this attnbench reads up to {FORMAT}. Upgrade attnbench.")
+    try:
+        return SavedCase.model_validate_json(text)
+    except ValidationError as error:
+        raise UsageError(f"{path} is damaged: {first_complaint(error)}.") from None

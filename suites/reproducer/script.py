@@ -1,0 +1,130 @@
+"""Finds the plainest stand-alone script that shows a failure, by trying them. Only workers import this."""
+
+import math
+import re
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from attnbench.case import Case
+from attnbench.kernel import Kernel
+from attnbench.records import Result
+from attnbench.suites.reproducer.render import Plan, Renderer
+from attnbench.suites.reproducer.tracing import Untraceable
+from attnbench.worker.stage import kernel_stage
+
+# The script's reference holds every score in float64.
+_MOST_SCORES = 2**25
+# A fixed tolerance lies this far above the noise, and a row's limit is the loosest of these that shows the failure.
+_GROSS = 20
+_LIMITS = (10, 5, 3)
+
+
+def write_script(kernel: Kernel, case: Case, result: Result, device: torch.device, timeout_s: float) -> str | None:
+    """None if no script shows the failure. A hang's script is not tried."""
+    if result.diagnosis is not None and math.prod(case.problem.shape_of("bhqk")) > _MOST_SCORES:
+        return None
+    try:
+        renderer = Renderer(kernel, case, result, device, timeout_s)
+    except Untraceable:
+        return None
+    for plan in _plans(case, result):
+        script = renderer.render(plan)
+        if result.status == "timeout":
+            return script
+        # A kernel that keeps state must start afresh, and one that crashes must not take this process along.
+        if result.status == "crashed" or case.probe == "neighbours":
+            if _fails_alone(script, result, timeout_s):
+                return script
+        elif (names := _fails_here(kernel, script)) is not None:
+            return _plainer(kernel, renderer, plan, names) or script
+    return None
+
+
+def _plans(case: Case, result: Result) -> Iterator[Plan]:
+    ratios = result.accuracy.tensors if result.accuracy else {}
+    targets: list[str | None] = (
+        [result.diagnosis.tensor] if result.diagnosis and result.diagnosis.tensor in ratios else []
+    )
+    targets += [name for name in sorted(ratios, key=ratios.__getitem__, reverse=True)[:2] if name not in targets]
+    if case.problem.dropout and result.diagnosis:
+        targets = ["out", *["dv"] * case.backward]
+    usual = ("q", "k", "v") if case.backward else ()
+    further = tuple(name for name in ("bias", "sinks") if case.backward and getattr(case.problem, name))
+    for poisoned in (False, True):
+        for target in targets or [None]:
+            plan = Plan(target=target, leaves=usual + tuple(name for name in further if f"d{name}" in ratios))
+            plan = replace(plan, poisoned=poisoned, repeated="not on every call" in result.reason)
+            plan = replace(plan, drift="on average" in result.reason)
+            if case.probe == "frozen":
+                alone = [name for name in usual if target in (None, "out", "lse", f"d{name}")]
+                yield from (replace(plan, leaves=(name,)) for name in alone)
+                continue
+            yield plan
+            if further and not targets:
+                yield replace(plan, leaves=usual + further)
+            if case.probe == "repeat" and case.backward:
+                yield replace(plan, twice=True)
+
+
+def _plainer(kernel: Kernel, renderer: Renderer, plan: Plan, names: dict[str, Any]) -> str | None:
+    """A fixed tolerance is easier to read, and a looser limit harder to doubt, where the error is large enough."""
+    if "errors" not in names:
+        return None
+    with _running(kernel):
+        _, noise = names["errors"](names["reference"]())
+    most = float(f"{float(noise.max()):.0e}")
+    plans = [replace(plan, noise=most, atol=float(f"{_GROSS * most:.0e}"))]
+    plans += [replace(plan, limit=limit) for limit in _LIMITS if limit > plan.limit]
+    return next((script for script in map(renderer.render, plans) if _fails_here(kernel, script) is not None), None)
+
+
+@contextmanager
+def _running(kernel: Kernel) -> Iterator[None]:
+    path, deterministic = sys.path[:], torch.are_deterministic_algorithms_enabled()
+    try:
+        with kernel_stage(kernel.info.name), torch.enable_grad(), redirect_stdout(None):
+            yield
+    finally:
+        sys.path[:] = path
+        if torch.are_deterministic_algorithms_enabled() != deterministic:
+            torch.use_deterministic_algorithms(deterministic)
+
+
+def _fails_here(kernel: Kernel, script: str) -> dict[str, Any] | None:
+    """The script's variables if one of its own checks fails."""
+    names: dict[str, Any] = {"__name__": "__main__"}
+    try:
+        with _running(kernel):
+            exec(compile(script, "<script>", "exec"), names)
+    except AssertionError as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if frame.filename == "<script>"][-1]
+        # Any other is the kernel's refusal.
+        return names if own.name == "check" or (own == frames[-1] and own.name in ("run", "<module>")) else None
+    except Exception:
+        return None
+    return None
+
+
+def _fails_alone(script: str, result: Result, timeout_s: float) -> bool:
+    with tempfile.TemporaryDirectory(prefix="attnbench-") as folder:
+        (path := Path(folder, "script.py")).write_text(script, encoding="utf-8")
+        try:
+            ended = subprocess.run([sys.executable, "-B", path], capture_output=True, timeout=timeout_s + 60)
+        except subprocess.TimeoutExpired:
+            return False
+    if ended.returncode == 0:
+        return False
+    raised = re.findall(r"^(?:\w+\.)*(\w+(?:Error|Exception))\b", ended.stderr.decode(errors="replace"), re.MULTILINE)
+    if result.status == "wrong":
+        return raised[-1:] == ["AssertionError"]
+    return not raised or any(name in result.reason or "CUDA" in result.reason for name in raised)
