@@ -20,17 +20,21 @@ _SAMPLE_SCORES = 2**18
 
 
 def drift(problem: Problem, values: Values, tally: Tally, out: Tally, rounding: Rounding) -> float:
-    """The mean error away from zero in units of the budget, or 0 if rounding to nearest can explain it."""
-    rows = tally.rows
-    if len(rows.row) < DRIFT_ROWS or not tally.phases:
+    """The share by which the values are too large on average, or 0 if rounding to nearest can explain it."""
+    if not tally.phases:
         return 0.0
-    mean = float(rows.drift.mean())
-    allowed = _DRIFT_LIMIT + rows.lean.mean() + _STANDARD_ERRORS * rows.drift.std() / math.sqrt(len(rows.row))
+    rows = tally.rows
+    # A value beyond the dtype's range may be infinite and still right.
+    finite = np.isfinite(rows.drift)
+    if (count := finite.sum()) < DRIFT_ROWS:
+        return 0.0
+    mean, lean, size = (float(part[finite].mean()) for part in (rows.drift, rows.lean, rows.size))
+    allowed = _DRIFT_LIMIT + lean + _STANDARD_ERRORS * rows.drift[finite].std() / math.sqrt(count)
     if not abs(mean) > allowed:
         return 0.0
     # Values that lie alike between their neighbours in the dtype round alike, and so do weights that recur in each row.
     allowed += max(_unevenness(tally), _unevenness(out)) / 2 + _recurrence(problem, values, out, rounding)
-    return mean if abs(mean) > allowed else 0.0
+    return mean / size if abs(mean) > allowed else 0.0
 
 
 def _unevenness(tally: Tally) -> float:

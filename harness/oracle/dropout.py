@@ -14,7 +14,7 @@ from attnbench.oracle.budget import forward_budget
 from attnbench.oracle.rounding import Rounding
 from attnbench.oracle.tally import ELEMENT_LIMIT
 from attnbench.problem import Problem
-from attnbench.tensors import Values
+from attnbench.tensors import Outputs, Values
 
 # A correct kernel fails one statistic with a chance below 2 exp(-_SURPRISE), which is 3e-11.
 _SURPRISE = 25.0
@@ -120,7 +120,36 @@ def moment_fault(
         return "the mean of the output under dropout is not the output without it"
     # Each row's squared deviation has mean 1, and a variance that is largest when one weight makes the row.
     spread, kurtosis = torch.cat(spreads), max(3.0, odds + 1 / odds)
+    # Two calls agree on a row by chance only if they agree on its largest weight.
+    chance = math.log1p(-2 * problem.dropout * (1 - problem.dropout)) * len(spread) / len(outs)
+    if chance < -_SURPRISE and any(torch.equal(outs[0], out) for out in outs[1:]):
+        return "the dropout mask is not independent between calls"
     allowed = (1 / 8 + _RATE_STEP / (problem.dropout * (1 - problem.dropout))) * len(spread)
     if _beyond_chance(max(0.0, abs(float((spread - 1).sum())) - allowed), kurtosis * len(spread), kurtosis):
         return f"the output's variance under dropout is {float(spread.mean()):.2g} times what the rate gives"
     return None
+
+
+def gradient_fault(problem: Problem, values: Values, run: Outputs, rounding: Rounding) -> str | None:
+    """The output is linear in V, so dV * V and dO * O have the same sum in each column, whatever the mask is."""
+    assert values.dout is not None
+    assert run.dv is not None
+    gain = 1 / (1 - problem.dropout)
+    gap, allowed = values.q.new_zeros((2, problem.batch * problem.kv_heads, problem.value_dim), dtype=torch.float64)
+    for block, forward in _blocks(problem, values, plan.Selection(np.arange(problem.batch * problem.heads))):
+        dout, out = block.rows_of(values.dout), block.rows_of(run.out)
+        budget = forward_budget(block, forward, rounding)
+        error = gain * (budget.out.budget + rounding.weight_tiny * block.v.abs().sum(1, keepdim=True))
+        error += (rounding.result + budget.lse.budget) * out.abs()
+        group = block.heads.send(block.heads.numbers // problem.group)
+        gap.index_add_(0, group, (dout * out).sum(1))
+        allowed.index_add_(0, group, (dout.abs() * error).sum(1))
+    k_len = torch.tensor(problem.k_lens or (problem.seq_k,), device=gap.device)
+    real = torch.arange(problem.seq_k, device=gap.device)[:, None, None] < k_len.view(-1, 1, 1, 1)
+    v = values.v.double() * real
+    terms = (run.dv.double() * v).masked_fill_(~real, 0)
+    gap -= terms.sum(1).flatten(0, 1)
+    allowed += (rounding.result * terms.abs() + rounding.result_tiny * v.abs()).sum(1).flatten(0, 1)
+    if (gap.abs() <= ELEMENT_LIMIT * allowed).all():
+        return None
+    return "dv does not follow from the dropout mask of the forward pass"

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnbench.errors import UsageError
 from attnbench.oracle import exact
 from attnbench.oracle.blocks import Block, Heads, Indices, lengths_of, pick
 from attnbench.oracle.budget import Estimate, forward_budget
@@ -22,9 +23,19 @@ from attnbench.tensors import Outputs, Values
 GRADIENTS = ("dq", "dk", "dv", "dbias", "dsinks")
 
 
-def results_of(outputs: Outputs) -> dict[str, Tensor]:
+def results_of(problem: Problem, values: Values, outputs: Outputs) -> dict[str, Tensor]:
+    """The tensors to check, by name."""
     named = ((field.name, getattr(outputs, field.name)) for field in fields(outputs))
-    return {name: tensor for name, tensor in named if tensor is not None}
+    results = {name: tensor for name, tensor in named if tensor is not None}
+    shapes = {"out": (*values.q.shape[:3], problem.value_dim), "lse": problem.shape_of("bhq")}
+    for name in filter(results.__contains__, GRADIENTS):
+        if (source := getattr(values, name[1:])) is None or values.dout is None:
+            raise UsageError(f"{name} can't be checked without {name[1:] if source is None else 'dout'}.")
+        shapes[name] = tuple(source.shape)
+    for name, tensor in results.items():
+        if tensor.shape != shapes[name]:
+            raise UsageError(f"{name} has shape {tuple(tensor.shape)}, not {shapes[name]}.")
+    return results
 
 
 def examine(

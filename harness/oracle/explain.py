@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from attnbench.problem import Problem
 from attnbench.tensors import TORCH_DTYPES, Values
 
 _MOST_CAUSES = 3
+_LEAST_RIVALS = 4
 _SCREENED_ROWS = 8
 
 
@@ -36,9 +38,10 @@ def explain(
     wrong = tally.rows.excess > 1
     if not np.isfinite(tally.rows.got[wrong]).all():
         return None
-    screen = _screen(problem, tally, selections)
-    # Dozens of rivals are screened, so whole heads must be small.
-    affordable = screen.rows is not None or len(screen.heads) * problem.seq_q * problem.seq_k <= max_scores // 16
+    screen = _screen(problem, tally)
+    cost = len(screen.heads) * (problem.seq_q if screen.rows is None else screen.rows.shape[1]) * problem.seq_k
+    # Rivals come likeliest first. Screening them takes about as long as one judgement of the largest size.
+    most = max(_LEAST_RIVALS, max_scores // cost)
 
     def fits(rival: Rival, chosen: Sequence[Selection], share: float) -> bool:
         result = results[tally.name]
@@ -58,8 +61,8 @@ def explain(
 
     causes: list[str] = []
     for rivals in (rivals_of(tally.name, problem, values), _last_resorts(Rival("", problem, values), results, tally)):
-        for rival in rivals:
-            if rival.cause in causes or len(causes) == _MOST_CAUSES or not (affordable or rival.factor != 1):
+        for rival in islice(rivals, most):
+            if rival.cause in causes or len(causes) == _MOST_CAUSES:
                 continue
             if fits(rival, [screen], 1.0 if rival.share == 1 else 0.5) and fits(rival, selections, rival.share):
                 causes.append(rival.cause)
@@ -68,7 +71,7 @@ def explain(
     return None
 
 
-def _screen(problem: Problem, tally: Tally, selections: Sequence[Selection]) -> Selection:
+def _screen(problem: Problem, tally: Tally) -> Selection:
     """The least that holds the worst errors."""
     rows = tally.rows
     worst = np.argsort(-rows.excess)[: min(_SCREENED_ROWS, int((rows.excess > 1).sum()))]
@@ -76,7 +79,9 @@ def _screen(problem: Problem, tally: Tally, selections: Sequence[Selection]) -> 
     if tally.name in ("dk", "dv"):
         return Selection(head * problem.group + np.arange(problem.group))
     if tally.name in ("dbias", "dsinks"):
-        return selections[0]
+        batch, heads = tally.shape[:2] if tally.name == "dbias" else (1, problem.heads)
+        numbers = np.arange(problem.batch * problem.heads)
+        return Selection(numbers[numbers // problem.heads % batch * heads + numbers % heads == head])
     return Selection(np.array([head]), np.sort(rows.row[worst[rows.head[worst] == head]])[None])
 
 

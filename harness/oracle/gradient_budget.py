@@ -1,5 +1,6 @@
 """The exact gradients and their budgets. See docs/verdict.md."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,6 +13,10 @@ from attnbench.oracle.exact import Backward, Forward
 from attnbench.oracle.rounding import FP32_EPSILON, Rounding
 
 _FP32_SMALLEST_NORMAL = 2.0**-126
+# Lazy rescaling lets a weight grow to e^8 times the maximum's, and a tile holds many such.
+_LONGEST_LAG = math.exp(12)
+# A row's residue is a single normal error, which the limit on the row's RMS would take for many.
+_LEAK = 2.0
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,8 @@ class GradientBudget:
             error += (weights * self.lever).clamp_(max=coarsest / 2)
             self.step = self.lever * self._tiny + coarsest
         self.score_error = error
-        self.leak = self._leak()
+        # Autograd through a running maximum hands the residue to the keys that hold it, and the tiles decide which.
+        self.leads = self._may_be_maximum(weights + budget.shift) if rounding.leaks else None
         self.product_error = self._through_cap(error)
         if grad.cap_slope is not None:
             cap = block.heads.problem.softcap
@@ -96,21 +102,18 @@ class GradientBudget:
         lean = torch.linalg.vector_norm(dout * exact.lean, dim=-1, keepdim=True)
         return seen + self.residue + lean + (rounding.result + rounding.score) * rounded
 
-    def _leak(self) -> Tensor:
-        """Autograd through the row maximum hands the residue to the top key, or shares it among tied ones."""
-        depth = self.exact.depth
-        least, first = depth.min(-1, keepdim=True)
-        slack = 2 * self.budget.product_error.gather(-1, first) + FP32_EPSILON * (1 + least.clamp(max=100))
-        top = (depth <= least + slack).double()
-        return top.mul_(self.residue / top.sum(-1, keepdim=True)).scatter_(-1, first, self.residue)
+    def _may_be_maximum(self, weights: Tensor) -> Tensor:
+        """1 for weights that a running maximum may rest on, and less for those that can lead only smaller ones."""
+        largest = self.exact.weights.amax(-1, keepdim=True)
+        return (weights * (_LONGEST_LAG / largest)).nan_to_num_(0.0).clamp_(max=1)
 
     def _through_cap(self, matrix: Tensor) -> Tensor:
         return matrix if self.grad.cap_slope is None else matrix * self.grad.cap_slope
 
     def _row_errors(self) -> Tensor:
         """Errors that a row's score gradients share, but that are independent between rows."""
-        shared = (self.lever * self.row_error).add_(self.centre_error).mul_(self.exact.weights)
-        return shared.hypot_(self.leak)
+        shared = (self.lever * self.row_error).hypot_(self.centre_error).mul_(self.exact.weights)
+        return shared if self.leads is None else shared.addcmul_(self.leads, self.residue, value=_LEAK)
 
     def _product(self, matrix: Tensor, variance: Tensor, step: Tensor | float, name: str) -> Sum:
         """`matrix`, whose elements have `variance`, times the block's part of the input `name`."""
@@ -127,16 +130,20 @@ class GradientBudget:
 
     def dq(self) -> Sum:
         block, weights = self.block, self.exact.weights
-        variance = (self.product_error * self.budget.tied).square_().add_(self._through_cap(self.leak).square())
+        variance = (self.product_error * self.budget.tied).square_()
         step = 0.0 if self.step is None else self.step
         part = self._product(self.grad.dproducts, variance, step, "k")
         shared = (self._through_cap(weights) @ block.k).abs_().mul_(self.centre_error)
         shared.addcmul_(part.exact.abs(), self.row_error)
+        if self.leads is not None:
+            # The 8-norm stands in for the largest of the keys that may lead.
+            largest = (self._through_cap(self.leads).pow(8) @ block.k.pow(8)).pow_(1 / 8)
+            shared.addcmul_(largest, self.residue, value=_LEAK)
         return Sum(part.exact, part.variance.sqrt_().add_(shared).square_(), part.lean)
 
     def dk(self, aligned: Tensor) -> Sum:
         """`aligned` is, for each row, how many rows' errors add up with its own."""
-        variance = self._through_cap(self._row_errors()).add_(self.product_error).square_().mul_(aligned)
+        variance = self._through_cap(self._row_errors()).hypot_(self.product_error).square_().mul_(aligned)
         step = 0.0 if self.step is None else self.step.mT
         return self._product(self.grad.dproducts.mT, variance.mT, step, "q")
 
@@ -162,6 +169,6 @@ class GradientBudget:
         weight_error += weight * self.rounding.weight + weight.clamp(max=self.rounding.weight_tiny)
         error = weight_error * (centre.abs() + self.centre_error) + weight * self.centre_error
         # The sink may be the row's maximum.
-        error += self.residue * (weight >= self.exact.weights.amax(-1, keepdim=True) / 2)
+        error += self.residue * self._may_be_maximum(weight)
         lean = terms.abs() * self.rounding.of_sum(problem.batch * problem.seq_q)
         return Sum(*(part.sum((1, 2)) for part in (terms, error.square() * aligned, lean)))

@@ -54,6 +54,8 @@ def rivals_of(name: str, problem: Problem, values: Values) -> Iterator[Rival]:
     else:
         yield from _gradients(right, name)
         for rival in [*scores, *(_grouping(right) if name == "dq" else ())]:
+            if name == "dsinks" and rival.values.sinks is None:
+                continue
             rival = replace(rival, cause=f"in the backward pass, {rival.cause}")
             yield rival
             yield replace(rival, rules=wrong.SavedStatistics(rival.rules, problem, values))

@@ -41,6 +41,8 @@ class Rounding:
     operand_floor: float = 0.0
     # Weights are divided by their sum before they are rounded, so they underflow sooner.
     normalised: bool = False
+    # Gradients come from autograd, and pass through the row maximum.
+    leaks: bool = False
 
     @property
     def underflows(self) -> bool:

@@ -17,6 +17,8 @@ ELEMENT_LIMIT = 4.0
 # The limit on a row's RMS ratio when its errors are independent. It rises to ELEMENT_LIMIT when they are one error.
 ROW_LIMIT = 1.0
 
+# A whole head's RMS varies less than a row's, so it gets this share of the limit.
+_POOLED_SHARE = 0.8
 _PHASES = 32
 
 Figures = NDArray[np.float64]
@@ -33,13 +35,16 @@ class Rows:
     row_ratio: Figures
     max_error: Figures
     squared_error: Figures
+    squared_budget: Figures
+    limit: Figures
     # The worst element.
     column: Figures
     got: Figures
     exact: Figures
-    # The mean ratio, counted away from zero, and the mean share of the budget that may lean one way.
+    # Means in units of the budget: the error away from zero, the part that may lean one way, and the value.
     drift: Figures
     lean: Figures
+    size: Figures
 
     @property
     def excess(self) -> Figures:
@@ -68,29 +73,36 @@ class Tally:
             error = self._without_excused(error, got, exact, budget, real)
         ratio = (error / budget).nan_to_num_(math.inf, math.inf)
         worst, column = ratio.max(-1, keepdim=True)
-        limit = ELEMENT_LIMIT if rank is None else (ELEMENT_LIMIT * rank.rsqrt()).clamp_(min=ROW_LIMIT)[..., None]
+        limit = torch.full_like(worst, ELEMENT_LIMIT)
+        if rank is not None:
+            limit.div_(rank.sqrt()[..., None]).clamp_(min=ROW_LIMIT)
         row_ratio = torch.linalg.vector_norm(ratio, dim=-1, keepdim=True) / (limit * math.sqrt(self.width))
-        sizes = (error.amax(-1, keepdim=True), error.square_().sum(-1, keepdim=True))
+        sizes = (
+            error.amax(-1, keepdim=True),
+            *(part.square().sum(-1, keepdim=True) for part in (error, budget)),
+            limit,
+        )
         element = (column, got.gather(-1, column), exact.gather(-1, column))
-        leaning = (worst, worst) if self._unit is None else self._leaning(got, estimate, budget, self._unit)
+        leaning = (worst,) * 3 if self._unit is None else self._leaning(got, estimate, budget, self._unit)
         self._figures.append(torch.cat((worst, row_ratio, *sizes, *element, *leaning), -1))
         self._places.append((heads, rows, real))
 
-    def _leaning(self, got: Tensor, estimate: Estimate, budget: Tensor, unit: float) -> tuple[Tensor, Tensor]:
+    def _leaning(self, got: Tensor, estimate: Estimate, budget: Tensor, unit: float) -> tuple[Tensor, ...]:
         exact = estimate.exact
         # Zeros don't round: their phase of -1 falls outside the histogram.
         phase = torch.frexp(exact).mantissa.abs_().div_(unit).frac_().masked_fill_(exact == 0, -1)
         self.phases.append(phase.histc(_PHASES, 0, 1))
         sign = exact.sign().div_(budget)
-        drift, lean = (got - exact).mul_(sign), sign.abs_().mul_(estimate.lean)
-        return drift.mean(-1, keepdim=True), lean.mean(-1, keepdim=True)
+        parts = ((got - exact).mul_(sign), sign.abs().mul_(estimate.lean), sign * exact)
+        return tuple(part.mean(-1, keepdim=True) for part in parts)
 
     def _without_excused(self, error: Tensor, got: Tensor, exact: Tensor, budget: Tensor, real: Tensor) -> Tensor:
         if (exact.isnan().any(-1) & real).any():
             raise UsageError(f"The exact {self.name} is not a number, because the inputs are not all finite.")
         # Either sign will do for the LSE of a row with no visible key.
         both_infinite = exact.isinf() & got.isinf()
-        overflows = (exact.abs() + budget > self._largest) & exact.isfinite() & ~got.isfinite()
+        reach = torch.where(got.isnan(), exact.abs(), exact * got.sign()) + budget
+        overflows = (reach > self._largest) & exact.isfinite() & ~got.isfinite()
         return error.nan_to_num_(math.inf, math.inf).masked_fill_(both_infinite | overflows, 0)
 
     @cached_property
@@ -106,6 +118,20 @@ class Tally:
     @property
     def excess(self) -> float:
         return float(self.rows.excess.max(initial=0))
+
+    @property
+    def pooled_excess(self) -> float:
+        """Above 1 if a head's errors are too large in total, wherever in it they lie."""
+        rows = self.rows
+        if not np.isfinite(rows.squared_error + rows.squared_budget).all():
+            return math.inf
+        _, first, head = np.unique(rows.head, return_index=True, return_inverse=True)
+        error, budget = (np.bincount(head, part) for part in (rows.squared_error, rows.squared_budget))
+        independent = 1 / np.bincount(head, (rows.squared_budget / budget[head]) ** 2)
+        # dbias has no rank, but each of its rows has its own errors.
+        least = ROW_LIMIT if self.name == "dbias" else rows.limit[first]
+        limit = _POOLED_SHARE * np.maximum(least, ELEMENT_LIMIT / np.sqrt(independent))
+        return float((np.sqrt(error / budget) / limit).max(initial=0))
 
 
 def _gather(parts: list[Tensor]) -> NDArray[np.generic]:

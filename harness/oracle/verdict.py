@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import get_args
 
 import torch
@@ -20,6 +21,8 @@ from attnbench.oracle.tally import ELEMENT_LIMIT, Tally
 from attnbench.problem import Problem
 from attnbench.tensors import Outputs, Values
 
+_LEAKY = ("dq", "dk", "dbias")
+
 
 def judge(
     problem: Problem,
@@ -33,7 +36,7 @@ def judge(
     """Check every tensor in `outputs`. Rows are sampled when the case has more visible scores than `max_scores`."""
     if problem.dropout:
         return judge_dropout(problem, values, [outputs], precision=precision, max_scores=max_scores)
-    return _judge(problem, values, results_of(outputs), precision, max_scores, diagnose)
+    return _judge(problem, values, results_of(problem, values, outputs), precision, max_scores, diagnose)
 
 
 @torch.no_grad()
@@ -47,9 +50,11 @@ def judge_dropout(
 ) -> Verdict:
     """Check calls with dropout on the same values: exactly if those are `dropout.readable`, else by their moments."""
     rounding, outs = rounding_of(problem.dtype, precision), [run.out for run in runs]
+    calls = [results_of(problem, values, run) for run in runs]
+    tensor = "out"
     if dropout.is_readable(problem, values):
-        for run in runs:
-            verdict = _judge(problem, values, results_of(run), precision, max_scores, True, dropout.ReadMask(run.out))
+        for results in calls:
+            verdict = _judge(problem, values, results, precision, max_scores, True, dropout.ReadMask(results["out"]))
             if not verdict.ok:
                 return verdict
         fault = dropout.mask_fault(problem, values, outs, rounding)
@@ -63,9 +68,11 @@ def judge_dropout(
             return verdict
         [selection] = plan.select(problem, max_scores or plan.default_scores(values.q.device.type, False), False)
         fault = dropout.moment_fault(problem, values, outs, rounding, selection)
+        if fault is None and "dv" in calls[0] and selection.rows is None:
+            tensor, fault = "dv", dropout.gradient_fault(problem, values, runs[0], rounding)
     if fault is None:
         return verdict
-    diagnosis = Diagnosis(tensor="out", where="spread over the whole tensor", cause=fault)
+    diagnosis = Diagnosis(tensor=tensor, where="spread over the whole tensor", cause=fault)
     return Verdict(ok=False, reason=fault, accuracy=verdict.accuracy, diagnosis=diagnosis)
 
 
@@ -83,8 +90,6 @@ def _judge(
     if max_scores is not None and max_scores < 1:
         raise UsageError(f"max_scores must be at least 1, not {max_scores}.")
     gradients = any(name in results for name in GRADIENTS)
-    if gradients and values.dout is None:
-        raise UsageError("Gradients can't be checked without dout.")
     max_scores = max_scores or plan.default_scores(values.q.device.type, gradients)
     selections = plan.select(problem, max_scores, gradients)
     if selections[-1].rows is not None and "out" in results:
@@ -92,12 +97,22 @@ def _judge(
         selections += scan.suspect_rows(problem, values, results)
 
     rounding = rounding_of(problem.dtype, precision)
-    tallies = examine(problem, values, results, rounding, selections, rules)
+    strict = examine(problem, values, results, rounding, selections, rules)
+
+    def settled(tallies: dict[str, Tally], rounding: Rounding) -> dict[str, Tally]:
+        """Autograd through the row maximum moves errors between keys, but doesn't add to their total."""
+        moved = [name for name in _LEAKY if name in tallies and tallies[name].excess > 1 >= tallies[name].pooled_excess]
+        if not moved:
+            return tallies
+        again = examine(problem, values, results, replace(rounding, leaks=True), selections, rules)
+        return tallies | {name: again[name] for name in moved if again[name].excess <= 1}
+
+    tallies = settled(strict, rounding)
     accuracy = _accuracy(problem, tallies) if "out" in tallies else None
     wrong = [tally for tally in tallies.values() if tally.excess > 1]
     if wrong:
         tally, cause, facts = wrong[0], None, _excess_in_words(problem, wrong)
-    elif drifting := _drifting(problem, values, tallies, rounding):
+    elif drifting := _drifting(problem, values, strict, rounding):
         tally, cause, facts = drifting
     else:
         return Verdict(ok=True, accuracy=accuracy)
@@ -105,12 +120,13 @@ def _judge(
         return Verdict(ok=False, reason=facts, accuracy=accuracy)
 
     if wrong and not problem.dropout:
-        cause = explain(problem, values, results, tally, rounding, selections, max_scores)
+        cause = explain(problem, values, results, tally, replace(rounding, leaks=True), selections, max_scores)
     reason = f"{cause}: {facts}" if cause else f"{facts}; cause unknown"
     # A loose class also hides small faults of logic, so it is no help once such a cause is known.
     if cause is None or "round" in cause:
         for looser in looser_classes(problem.dtype, precision):
-            again = examine(problem, values, results, rounding_of(problem.dtype, looser), selections, rules)
+            allowed = rounding_of(problem.dtype, looser)
+            again = settled(examine(problem, values, results, allowed, selections, rules), allowed)
             if all(other.excess <= 1 for other in again.values()):
                 reason += f"; it meets the looser precision class {looser}"
                 break
@@ -121,11 +137,12 @@ def _judge(
 
 def _drifting(
     problem: Problem, values: Values, tallies: dict[str, Tally], rounding: Rounding
-) -> tuple[Tally, str, str] | None:
+) -> tuple[Tally, str | None, str] | None:
     for name, tally in tallies.items():
-        if not problem.dropout and (mean := drift(problem, values, tally, tallies["out"], rounding)):
-            way = "towards" if mean < 0 else "away from"
-            return tally, f"rounding is biased {way} zero", f"{name} leans one way by {abs(mean):.2f} of its budget"
+        if not problem.dropout and (gain := drift(problem, values, tally, tallies["out"], rounding)):
+            # One truncation takes 0.72 rounding errors off a value, on average.
+            cause = "rounding is biased towards zero" if 0.3 < -gain / rounding.result < 1.6 else None
+            return tally, cause, f"{name} is {abs(gain):.2%} too {'small' if gain < 0 else 'large'} on average"
     return None
 
 
