@@ -8,6 +8,7 @@ from attnbench.measure.bench import Bench
 from attnbench.measure.figures import Regime
 from attnbench.records import Group, Result, Start
 from attnbench.store import Run
+from attnbench.suites.reproducer import save_failure
 from attnbench.suites.runs import Settings
 from attnbench.suites.sweep.resume import Fingerprint
 from attnbench.suites.sweep.scout import DevicePlan
@@ -24,6 +25,8 @@ class Card:
     ) -> None:
         self.plan, self.bench = plan, bench
         self._runners, absent = runners, plan.absent
+        self._folder = run.folder
+        self._reproduced: set[str] = set()
         self.kernels = [*(runner.info for runner in runners), *absent]
         loaded = {runner.info.name: runner.sources for runner in runners}
         self._loaded = {info.name: loaded.get(info.name, {}) for info in self.kernels}
@@ -37,7 +40,7 @@ class Card:
 
     def run(self, start: Start, case: Case, weight: float) -> Group:
         """Each kernel is verified apart from the others. Only those that pass are timed, side by side."""
-        checked = [(runner.info, runner.check(case, shares_device=True)) for runner in self._runners]
+        checked = [(runner.info, self._check(runner, case)) for runner in self._runners]
         passed = [(info, result) for info, result in checked if result.status == "ok"]
         timed = self.bench.measure(case, passed) if passed else []
         absent = [
@@ -49,6 +52,16 @@ class Card:
             for name, result in results.items()
         )
         return Group(start=start.id, case=case, weight=weight, results=tuple(signed))
+
+    def _check(self, runner: Runner, case: Case) -> Result:
+        result = runner.check(case, shares_device=True)
+        # One reproducer for each kernel is enough, and `fuzz` finds a smaller one.
+        if result.status == "wrong" and result.impl not in self._reproduced:
+            self._reproduced.add(result.impl)
+            result = save_failure(runner, case, result, self._folder)
+            # That took memory, which the other kernels may need.
+            runner.worker.stop()
+        return result
 
 
 @contextmanager
