@@ -29,7 +29,8 @@ class Cause:
 
     @property
     def cause(self) -> str:
-        return ", or ".join(min(map(_fitting_causes, self.entries), key=len)) or _UNKNOWN
+        fewest = min(map(_fitting_causes, self.entries), key=len)
+        return ", or ".join(fewest) or _UNKNOWN
 
     @property
     def title(self) -> str:

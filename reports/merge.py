@@ -16,10 +16,9 @@ def merge_runs(runs: Sequence[Run], folder: Path) -> Run:
     with open_log(folder) as log:
         if log.run.starts.keys() - {start_id for run in runs for start_id in run.starts}:
             raise UsageError(f"{folder} holds another run. Name it too to merge into it, or choose another --out.")
-        for start in starts_of([log.run, *runs]):
-            if start != log.run.starts.get(start.id):
-                log.append(start)
+        starts = [start for start in starts_of([log.run, *runs]) if start != log.run.starts.get(start.id)]
         held = Counter(map(_identity, log.run.groups))
+        groups = []
         for run in runs:
             seen: Counter[tuple[str, ...]] = Counter()
             for group in run.groups:
@@ -27,8 +26,9 @@ def merge_runs(runs: Sequence[Run], folder: Path) -> Run:
                 if seen[identity] > held[identity]:
                     held[identity] += 1
                     results = [_with_files(result, run.folder, folder, group.start) for result in group.results]
-                    log.append(group.but(results=results))
+                    groups.append(group.but(results=results))
             log.run.warnings += run.warnings
+        log.append(*starts, *groups)
         return log.run
 
 

@@ -75,5 +75,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, str):
         return one_line(value)
     if isinstance(value, float):
-        return float(f"{value:.5g}") if math.isfinite(value) else None if math.isnan(value) else "inf"
+        rounded = float(f"{value:.5g}")
+        return rounded if math.isfinite(rounded) else None if math.isnan(rounded) else "inf"
     return None if value is pd.NA else value

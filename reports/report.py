@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import pandas as pd
 
 from attnbench.errors import UsageError, one_of
+from attnbench.measure.comparison import logged_comparison
 from attnbench.reports.causes import Cause, failures, omissions
+from attnbench.reports.comparison import headline
 from attnbench.reports.coverage import Coverage, coverage_of
 from attnbench.reports.decision import Decision, decide
 from attnbench.reports.entries import Standing, standing_results
@@ -63,7 +65,16 @@ def build_report(runs: Sequence[Run], baseline: str | None = None) -> Report:
     contests = []
     for workload in split_workloads(entries, baseline):
         speedups = case_speedups(workload)
-        contests.append(Contest(workload, decide(workload, standing), speedups, mean_speedups(speedups, workload)))
+        decision = _decided_by_compare(workload, runs) or decide(workload, standing)
+        contests.append(Contest(workload, decision, speedups, mean_speedups(speedups, workload)))
     series = split_series({entry.case_id: entry.case for entry in entries if not entry.is_check})
     frame = results_frame(standing)
     return Report(standing, frame, series, contests, coverage_of(entries), *failures(entries), omissions(entries))
+
+
+def _decided_by_compare(workload: Workload, runs: Sequence[Run]) -> Decision | None:
+    """A comparison has its own terms, and the page must not contradict what the command said."""
+    start_id, *others = {entry.start.id for entry in workload.entries()}
+    run = next(run for run in runs if start_id in run.starts)
+    comparison = None if others else logged_comparison(run, run.starts[start_id])
+    return Decision(workload, f"On {workload.device}: {headline(comparison)}", [], {}, []) if comparison else None

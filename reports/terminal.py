@@ -187,6 +187,6 @@ def _decision(contest: Contest, screen: Screen) -> None:
         screen.heading(f"Ranking [{contest.workload.title}]")
     for impl, why in decision.excluded.items():
         screen.say(f"Not ranked: {impl}: {why}", indent=2)
-    screen.heading(decision.sentence, "bold green" if decision.ranking else "bold yellow")
+    screen.heading(decision.sentence, "bold green" if decision.ranking else "bold")
     for remark in decision.remarks:
         screen.say(remark, indent=2)

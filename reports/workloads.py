@@ -66,7 +66,10 @@ def _workload(device: str, regime: str | None, entries: Sequence[Entry], baselin
     present = (entry for found in cases.values() for entry in found.values() if entry.result.status != "unavailable")
     kernels = list(dict.fromkeys(entry.impl for entry in present))
     with_times = {entry.impl for entry in timed}
-    choices = [baseline] if baseline else sorted((*_USUAL_BASELINES, *kernels), key=lambda impl: impl in faults)
+    # A comparison's first kernel is its baseline.
+    compared = [info.name for info in entries[-1].start.kernels[:1] if entries[-1].start.terms]
+    usual = sorted((*compared, *_USUAL_BASELINES, *kernels), key=lambda impl: impl in faults)
+    choices = [baseline] if baseline else usual
     chosen = next((impl for impl in choices if impl in with_times), None)
     has_twin = any(entry.timing and entry.timing.regime != regime for entry in entries)
     return Workload(device, regime, cases, kernels, faults, chosen, has_twin)

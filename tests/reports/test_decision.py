@@ -1,6 +1,7 @@
 import pytest
 
 from attnbench.inputs.names import FAMILIES
+from attnbench.measure.figures import Terms
 from attnbench.records import Result
 from attnbench.reports.series import split_series
 from attnbench.reports.winners import winners_of
@@ -120,6 +121,13 @@ def test_regimes_and_devices_are_never_ranked_together(log):
 def test_a_failed_check_in_a_merged_run_is_mentioned(log):
     log.start().add(log.case(), a=1, b=2).start("verify").add(log.case(17), log.wrong("a"))
     assert "a failed 1 check outside this workload." in decision(log).remarks
+
+
+def test_a_comparison_keeps_its_own_terms_and_baseline(log):
+    log.start("compare", kernels=["old", "fa2"], terms=Terms(min_effect=0.005, confidence=0.95, cases=1))
+    (contest,) = log.add(log.case(), old=1, fa2=1.01).report().contests
+    assert contest.decision.sentence.startswith("On H100: fa2 is slower than old")
+    assert contest.workload.baseline == "old"
 
 
 def test_geometric_means_overall_and_by_head_dim(log):
