@@ -2,6 +2,7 @@
 
 import random
 import subprocess
+import time
 from collections import Counter
 from contextlib import suppress
 
@@ -38,3 +39,28 @@ def test_fifty_kills_lose_and_repeat_nothing(tmp_path):
     assert attnbench(command, tmp_path).returncode == 0
     assert Counter(group.case.problem.seq_q for group in read_run(log).groups) == Counter(lengths)
     assert [row["status"] for row in rows(tmp_path / "run")] == ["ok"] * len(lengths)
+
+
+def test_time_and_memory_grow_linearly_with_the_cases(tmp_path):
+    def cost(count):
+        """Wall seconds; and of the parent process, processor seconds and peak bytes; and all workers' peak bytes."""
+        lengths = ",".join(map(str, range(1, 11)))
+        batches = ",".join(map(str, range(1, count // 1000 + 1)))
+        grid = f"--seq-len {lengths} --seq-q {lengths} --heads 1,2,3,4,5 --causal true,false --batch {batches}"
+        began, parent, workers = time.monotonic(), (0, 0), 0
+        with launch(f"sweep --impl sdpa --device cpu --head-dim 8 {grid} --out {count}", tmp_path) as sweep:
+            process = psutil.Process(sweep.pid)
+            while sweep.poll() is None:
+                with suppress(psutil.Error):
+                    parent = sum(process.cpu_times()[:2]), max(parent[1], process.memory_info().rss)
+                    workers = max(workers, sum(child.memory_info().rss for child in process.children()))
+                time.sleep(0.1)
+        assert len(rows(tmp_path / str(count))) == count
+        seconds = time.monotonic() - began
+        print(
+            f"{count} cases: {1e3 * seconds / count:.1f} ms a case in all, {1e3 * parent[0] / count:.1f} ms of it in "
+            f"the parent; peak {parent[1] >> 20} MiB in the parent, {workers >> 20} MiB in the workers"
+        )
+        return seconds, *parent, workers
+
+    assert all(large <= 10 * small for small, large in zip(cost(1000), cost(10_000), strict=True))
