@@ -41,7 +41,7 @@ class Buffer:
         tensor, copy = self.tensor, self.surroundings.clone()
         start = (tensor.untyped_storage().data_ptr() - self.surroundings.data_ptr()) // tensor.element_size()
         elements = copy.view(BITS[tensor.element_size()])
-        poison = elements.new_zeros(()).bitwise_not_()
+        poison = POISON if elements.dtype == torch.uint8 else -1
         elements.as_strided(tensor.shape, tensor.stride(), start + int(tensor.storage_offset())).fill_(poison)
         return bool((copy.view(torch.int64) != -1).any())
 

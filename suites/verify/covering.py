@@ -1,11 +1,17 @@
-"""A seeded covering design: weighted random rows, then rows for each pair of levels that those missed."""
+"""A seeded covering design.
+
+Most rows are weighted random draws, each the best of a few at meeting new triples of traits. The rest are made for
+the pairs of levels that those missed.
+"""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from random import Random
 from typing import Any
 
-from attnbench.suites.verify.factors import Factors, Level, Row, clashes
+import numpy as np
+
+from attnbench.suites.verify.factors import CLASHING, LAYOUT_FACTORS, Factors, Level, Row, clashes
 from attnbench.suites.verify.rows import pick, work_of
 
 Item = tuple[str, Hashable]
@@ -15,12 +21,19 @@ Pair = tuple[Item, Item]
 _DENSITIES = (0.12, 0.3, 0.3, 0.5)
 _SIZES = ("batch", "heads", "dims")
 _REDRAWS = 12
+_CANDIDATES = 4
+_MOST_TRAITS = 96
 # What of each factor a kernel is likely to be compiled for.
 _COMPILED: dict[str, Callable[[Any], Hashable]] = {
     "dtype": str,
     "dims": tuple,
     "form": lambda form: form[0],
     **dict.fromkeys(("causal", "window", "softcap", "alibi", "bias", "mask", "sinks"), bool),
+}
+_FAMILY_KINDS = {
+    **dict.fromkeys(("gaussian", "edges", "peaked", "outliers"), "sensitive"),
+    **dict.fromkeys(("negative", "abyss"), "low"),
+    **dict.fromkeys(("huge", "overflow", "rising", "falling"), "high"),
 }
 
 
@@ -32,33 +45,61 @@ class Design:
         self._variants: list[dict[str, Hashable]] = []
         self._dice = Random(0)
         self._serial = itertools.count()
+        self._trait_numbers: dict[Item, int] = {}
 
     def draw(self, pinned: Row, most_work: float, *, density: float | None = None) -> Row:
         """A whole row. Sizes that aren't pinned are drawn again while it is too much work."""
+        return self._adopt(self._candidate(pinned, most_work, density))
+
+    def spread(self, pins: Sequence[Callable[[Random], Row]], most_work: float) -> list[Row]:
+        """One row for each function, which gives the pins for a candidate. Together they are rich in triples."""
+        met = np.zeros((_MOST_TRAITS,) * 3, dtype=bool)
+        rows = []
+        for pin in pins:
+            candidates = [self._candidate(pin(self._dice), most_work, None) for _ in range(_CANDIDATES)]
+            cubes = [np.ix_(*[self._numbered_traits(row)] * 3) for row in candidates]
+            gains = [int((~met[cube]).sum()) for cube in cubes]
+            met[cubes[best := gains.index(max(gains))]] = True
+            rows.append(self._adopt(candidates[best]))
+        return rows
+
+    def cover(self, random_rows: int, most_work: float) -> list[Row]:
+        rows = self.spread([lambda dice: {}] * random_rows, most_work)
+        missing = dict.fromkeys(self.possible_pairs())
+        for row in rows:
+            self._strike(missing, row)
+        # These rows are many and crowded with options, so they are kept small.
+        while missing:
+            pins = self._pins(list(missing), most_work / 4)
+            rows.append(self._adopt(self._candidate(pins, most_work / 8, None, (*_SIZES, "length"))))
+            self._strike(missing, rows[-1])
+        return rows
+
+    def _candidate(self, pinned: Row, most_work: float, density: float | None, sizes: Sequence[str] = _SIZES) -> Row:
         row = {"seed": next(self._serial), **pinned}
         density = pick(self._dice, _DENSITIES) if density is None else density
         variant = self._variant_for(row)
         for name in self.factors:
             if name not in row:
                 row[name] = self._member(name, row, density, variant)
-        for _ in range(_REDRAWS):
+        free = [name for name in sizes if name not in pinned]
+        for _ in range(_REDRAWS if free else 0):
             if work_of(row) <= most_work:
                 break
-            resized = {name: self._member(name, row, density, variant) for name in _SIZES if name not in pinned}
-            row = min(row, row | resized, key=work_of)
+            name = pick(self._dice, free)
+            member = self._member(name, row, density, variant)
+            # Tiny dims are cheap, but too unusual to stand in for others.
+            if name != "dims" or member[0] >= 16:
+                row = min(row, row | {name: member}, key=work_of)
+        return row
+
+    def _adopt(self, row: Row) -> Row:
         if self._most_variants and (own := _variant_of(row)) not in self._variants:
             self._variants.append(own)
         return row
 
-    def cover(self, random_rows: int, most_work: float) -> list[Row]:
-        rows = [self.draw({}, most_work) for _ in range(random_rows)]
-        missing = dict.fromkeys(self.possible_pairs())
-        for row in rows:
-            self._strike(missing, row)
-        while missing:
-            rows.append(self.draw(self._pins(list(missing), most_work), most_work))
-            self._strike(missing, rows[-1])
-        return rows
+    def _numbered_traits(self, row: Row) -> list[int]:
+        return [self._trait_numbers.setdefault(trait, len(self._trait_numbers)) for trait in traits_of(row).items()]
 
     def possible_pairs(self) -> Iterator[Pair]:
         for (one, first), (other, second) in itertools.combinations(self.factors.items(), 2):
@@ -76,6 +117,8 @@ class Design:
 
     def _allows(self, partial: Row) -> bool:
         """Only the pass and the dtype can be left with no member to take."""
+        if "fp8" not in self.factors["dtype"].members and "pass" in partial:
+            return not clashes(partial)
         free = [[partial[name]] if name in partial else self.factors[name].members for name in ("pass", "dtype")]
         return any(not clashes({**partial, "pass": pass_, "dtype": dtype}) for pass_, dtype in itertools.product(*free))
 
@@ -124,14 +167,36 @@ class Design:
             weights[0] = sum(weights[1:]) * (1 - chance) / chance
         options = []
         for level, weight in zip(factor.levels, weights, strict=True):
-            members = [m for m in level.members if name not in variant or _COMPILED[name](m) == variant[name]]
-            if members and self._allows({**row, name: members[0]}):
+            members = level.members
+            if name in variant:
+                members = tuple(member for member in members if _COMPILED[name](member) == variant[name])
+            if members and (name not in CLASHING or self._allows({**row, name: members[0]})):
                 options.append((members, weight))
         point = self._dice.random() * sum(weight for _, weight in options)
         for members, weight in options:
             if (point := point - weight) <= 0:
                 return pick(self._dice, members)
         return factor.members[0]
+
+
+def traits_of(row: Row) -> dict[str, Hashable]:
+    """What a kernel's branches are likely to turn on."""
+    (heads, kv_heads), (head_dim, value_dim), length = row["heads"], row["dims"], row["length"]
+    return {
+        **{name: row[name] for name in ("dtype", "pass", "causal")},
+        **{name: bool(row[name]) for name in ("window", "softcap", "alibi", "bias", "mask", "sinks")},
+        "scale": row["scale"] is not None,
+        "form": row["form"][0],
+        "batch": row["batch"] > 1,
+        "heads": (kv_heads > 1, heads > kv_heads),
+        "dim": head_dim if head_dim in (16, 32, 64, 128) else (head_dim > 64, head_dim > 128, head_dim % 8 == 0),
+        "value dim": value_dim != head_dim,
+        "length": sum(length > edge for edge in (16, 64, 128, 256)),
+        "ragged": length % 64 > 0,
+        "relation": (row["relation"] == "equal", "quer" in row["relation"], row["relation"] == "one query"),
+        "strides": any(row[tensor] != "contiguous" for tensor in LAYOUT_FACTORS),
+        "family": _FAMILY_KINDS.get(row["family"]),
+    }
 
 
 def _variant_of(row: Row) -> dict[str, Hashable]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from attnbench.inputs import names
@@ -26,7 +27,7 @@ class Factor:
     # If above 0, the first level means "off", and this scales how often the factor is on.
     eagerness: float = 0.0
 
-    @property
+    @cached_property
     def members(self) -> list[Any]:
         return [member for level in self.levels for member in level.members]
 
@@ -153,7 +154,7 @@ def factors_for(info: KernelInfo, device_type: str, dtypes: Sequence[str] | None
         "family": _each(names.FAMILIES, _FAMILY_WEIGHTS),
         **{tensor: _each(names.LAYOUTS, eagerness=0.6) for tensor in ("q", "k", "v")},
         "dout": _each(names.DOUT_LAYOUTS, eagerness=0.9),
-        "probe": _each((None, *probes), {"fence": 3, "no-lse": 2, "frozen": 0.7}, eagerness=0.4),
+        "probe": _each((None, *probes), {"fence": 4, "no-lse": 2, "frozen": 0.7}, eagerness=0.5),
     }
     for name, feature in _FEATURE_OF.items():
         if feature not in features:
@@ -177,6 +178,9 @@ def _dims_for(info: KernelInfo, on_gpu: bool) -> Factor:
     if on_gpu:
         factor = factor.keeping(lambda dims: dims in _GPU_DIMS or (info.head_dims is not None and dims[0] == dims[1]))
     return factor.keeping(lambda dims: "value-dim" in info.features or dims[0] == dims[1])
+
+
+CLASHING = ("dtype", "pass", "dout", "probe", "form", "bias", "mask")
 
 
 def clashes(row: Row) -> bool:

@@ -9,7 +9,9 @@ from attnbench.problem import Problem
 from attnbench.suites.verify.factors import LAYOUT_FACTORS, Row
 
 # How many calls and verdicts a probe amounts to.
-_PROBE_WORK = {"repeat": 3, "refill": 5, "neighbours": 5, "frozen": 3, "fence": 2, "no-lse": 2}
+_PROBE_WORK = {"repeat": 3, "refill": 5, "neighbours": 5, "frozen": 2, "fence": 1.3, "no-lse": 1.3}
+# Its multiples spread evenly between 0 and 1.
+_GOLDEN = 0.6180339887498949
 
 
 def case_of(row: Row, corner: Corner, seed: int = 0) -> Case:
@@ -40,26 +42,27 @@ def case_of(row: Row, corner: Corner, seed: int = 0) -> Case:
 
 
 def lengths_of(row: Row) -> tuple[int, int]:
-    """The queries and the keys. A row's "shorter" caps the lesser of the two."""
+    """The queries and the keys. A row's "least" and "shorter" bound the lesser of the two."""
     length, relation = row["length"], row["relation"]
     if relation == "equal":
         return length, length
     most = max(1, min(length - 1, row.get("shorter", length)))
-    share = Random(row["seed"]).random()
+    share = row["seed"] * _GOLDEN % 1
     if relation.startswith("one"):
         other = most if relation.endswith("fewer") else 1
     elif relation.startswith("few "):
         other = min(most, 2 + int(share * 7))
     else:
         step = next(tile for tile in (128, 64, 32, 16, 1) if tile <= most) if relation.startswith("tile") else 1
-        other = step * (1 + int(share * (most // step)))
+        least = min(-(-row.get("least", 1) // step), most // step)
+        other = step * (least + int(share * (most // step - least + 1)))
     return (other, length) if "quer" in relation else (length, other)
 
 
 def work_of(row: Row) -> float:
     """Roughly the time that a trial takes on a CPU, in units of about 50 ns."""
     (seq_q, seq_k), (heads, kv_heads) = lengths_of(row), row["heads"]
-    elements = (seq_q * heads + seq_k * (heads + kv_heads) / 2) * sum(row["dims"]) / 2
+    elements = (seq_q * heads + seq_k * (heads + kv_heads) / 2) * (sum(row["dims"]) / 2 + 16)
     sequences = row["batch"] + (row["form"][0] != "dense")
     passes = 1 if row["pass"] == "fwd" else 2.6
     return float(sequences * (heads * seq_q * seq_k + elements) * passes * _PROBE_WORK.get(row["probe"], 1))

@@ -1,25 +1,28 @@
 """The suite's sections: the covering design, and the sizes and strides that are too costly to cross with everything."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from random import Random
 from typing import Any
 
 from attnbench.inputs.names import FAR_LAYOUTS
 from attnbench.registry import KernelInfo
 from attnbench.suites.verify.covering import Design
 from attnbench.suites.verify.factors import LAYOUT_FACTORS, Factors, Row, clashes
-from attnbench.suites.verify.rows import work_of
+from attnbench.suites.verify.rows import pick, work_of
 
 PATIENCE_S = 40.0
-_RANDOM_ROWS = 480
+_RANDOM_ROWS = 300
 _GPU_VARIANTS = 32
 # In the units of `work_of`: what a crossed row aims to stay under, and what no row may pass.
-_USUAL_WORK = {"cpu": 2e5, "cuda": 3e7}
+_USUAL_WORK = {"cpu": 4.5e5, "cuda": 3e7}
 _MOST_WORK = {"cpu": 6e7, "cuda": 1.5e9}
 _FEW_QUERIES = ("few queries", "one query", "fewer queries", "tile of queries")
 _FEW_KEYS = ("fewer keys", "few keys", "tile of keys")
+_OPTIONS = ("causal", "scale", "window", "softcap", "alibi", "bias", "mask", "sinks", "form", "relation", "heads")
 _PLAIN = dict.fromkeys(LAYOUT_FACTORS, "contiguous") | {"probe": None, "form": ("dense", None)}
 
 
@@ -48,9 +51,12 @@ class Planner:
 
     def sections(self) -> list[Section]:
         sizes = ("length", "relation")
+        crossed = self.design.cover(_RANDOM_ROWS, self._usual)
         sections = [
-            Section("crossed options", self.design.cover(_RANDOM_ROWS, self._usual)),
+            Section("two options at a time", list(self._two_at_a_time())),
+            Section("crossed options", crossed),
             Section("one layout for all", list(self._shared_layouts()), LAYOUT_FACTORS),
+            Section("probes", list(self._probes()), ("probe",)),
             Section("many heads and sequences", list(self._wide()), ("batch", "heads")),
             Section("dropout", list(self._dropout()), ("dropout",)),
             Section("many keys", list(self._many_keys()), sizes, grows=True),
@@ -82,10 +88,55 @@ class Planner:
             pins = {**pins, "pass": "fwd"}
         return self.design.draw(pins, room * self._usual, density=density)
 
+    def _two_at_a_time(self) -> Iterator[Row]:
+        """All else is plain, since any further option may take a kernel off its fast path."""
+        dice = Random(0)
+        plain = {name: self._first(name) for name in (*_OPTIONS, "family")} | {"probe": None}
+        plain |= dict.fromkeys(LAYOUT_FACTORS, "contiguous")
+        levels = {name: self.factors[name].levels[1:] for name in (*_OPTIONS, "family")}
+        levels["heads"] = tuple(level for level in levels["heads"] if level.members[0][0] > level.members[0][1])
+        wishes: list[Row] = []
+        for name in (name for name in levels if name != "causal"):
+            for level in levels[name]:
+                # The survey has tried every level but the families without the causal mask.
+                flags = self.factors["causal"].members[0 if name == "family" else 1 :]
+                wishes += [{name: pick(dice, level.members), "causal": causal} for causal in flags]
+        for pair in itertools.combinations([name for name in _OPTIONS[1:] if levels[name]], 2):
+            wishes += [{name: pick(dice, pick(dice, levels[name]).members) for name in pair}]
+        lengths = [length for length in self.factors["length"].members if 30 < length < 140] or [self._first("length")]
+        for wish in wishes:
+            sizes = {"length": pick(dice, lengths), "batch": self._first("batch", pick(dice, (1, 2)))}
+            row = {**plain, **sizes, "dims": self._first("dims", pick(dice, ((32, 32), (64, 64), (128, 128)))), **wish}
+            if not clashes(row):
+                yield self._row(row | ({"pass": self._backward} if "family" in wish else {}))
+
     def _shared_layouts(self) -> Iterator[Row]:
         for layout, pass_ in itertools.product(self.factors["q"].members[1:], self.factors["pass"].members):
             tensors = LAYOUT_FACTORS[: 3 if pass_ == "fwd" else 4]
             yield self._row({tensor: layout for tensor in tensors if self._takes(tensor, layout)} | {"pass": pass_})
+
+    def _probes(self) -> Iterator[Row]:
+        """The crossed rows that have probes are crowded with options; these reach the plain paths."""
+        for probe, causal in itertools.product(self.factors["probe"].members[1:], self.factors["causal"].members):
+            pins = {**_PLAIN, "probe": probe, "causal": causal, "pass": self._backward, "family": "gaussian"}
+            pins |= {"length": self._length(70 if causal else 37), "batch": self._first("batch")}
+            yield self._row({**pins, "relation": self._first("relation")}, density=0.1 * causal)
+
+    def _sizes(self, dice: Random, length: int, backward: float) -> Row:
+        """Pins for a long row: the cheapest sizes that still have several sequences, groups or wide heads."""
+        pins = {
+            "length": self._length(length),
+            "batch": self._first("batch", pick(dice, (1, 2))),
+            "heads": self._first("heads", pick(dice, ((1, 1), (2, 2), (2, 1), (4, 2), (4, 2))), (1, 1)),
+            "pass": self._backward if dice.random() < backward else "fwd",
+            "probe": None,
+        }
+        dims = pick(dice, ((16, 16), (32, 32), (64, 64), (64, 64), (128, 128), (128, 128), (80, 80), None))
+        if self._takes("dims", dims):
+            pins["dims"] = dims
+        if self.factors["dtype"].members == ["fp8"]:
+            pins["pass"] = "fwd"
+        return pins
 
     def _wide(self) -> Iterator[Row]:
         groups = any(heads != kv_heads for heads, kv_heads in self.factors["heads"].members)
@@ -113,15 +164,27 @@ class Planner:
     def _lopsided(self, lengths: Sequence[int], relations: Sequence[str], pins: Sequence[Row]) -> Iterator[Row]:
         """Rows with one long side: crossed ones at `lengths`, then plain ones with `pins`."""
         taken = [relation for relation in relations if self._takes("relation", relation)]
+        if not taken:
+            return
         # A whole tile is for kernels that take nothing less.
-        turns = itertools.cycle(taken[:-1] or taken)
-        for more in (*({"length": length} for length in lengths), *pins) if taken else ():
-            row = {**more, "length": self._length(more["length"]), "relation": next(turns), "probe": None}
-            row["shorter"] = 128 if row["relation"].startswith("tile") else 40 if row["length"] < 8000 else 12
-            yield self._row(row, room=2.5, density=0 if "family" in more else None)
+        taken = taken[:-1] or taken
+        families = itertools.cycle(self.factors["family"].members)
+
+        def shorter(relation: str, most: int) -> Row:
+            return {"relation": relation, "shorter": 128 if relation.startswith("tile") else most}
+
+        def crossed(length: int, family: str, dice: Random) -> Row:
+            sizes = {"length": self._length(length), "probe": None} if length > 1100 else self._sizes(dice, length, 0.4)
+            return sizes | shorter(pick(dice, taken), 40) | {"family": family}
+
+        crossing = [functools.partial(crossed, length, next(families)) for length in lengths]
+        yield from self.design.spread(crossing, 1.5 * self._usual)
+        for more, relation in zip(pins, itertools.cycle(taken)):
+            row = {**more, **shorter(relation, 12), "length": self._length(more["length"]), "probe": None}
+            yield self._row(row, room=2.5, density=0)
 
     def _many_keys(self) -> Iterator[Row]:
-        lengths = [*(600, 777, 1024, 1025, 1100, 1536) * 5, *(2048, 2049, 2500) * 5, *(4096, 4097, 5000) * 3]
+        lengths = [*(300, 515, 600, 777, 1024, 1025, 1100) * 4, *(1536, 2048, 2049, 2500) * 4, *(4096, 4097, 5000) * 3]
         lengths += [8191, 8192, 8200, 16385]
         pins: list[Row] = []
         for dtype in self.factors["dtype"].members:
@@ -153,14 +216,23 @@ class Planner:
 
     def _long(self) -> Iterator[Row]:
         causal, grouped = self._first("causal", True), self._first("heads", (2, 1))
-        for length in (520, 577, 640, 700, 769, 1024, 1025, 1100) * (3 if self.on_gpu else 1):
-            yield self._row({"length": self._length(length), "probe": None}, room=3)
+        square = [name for name in ("equal", "equal", "fewer queries", "fewer keys") if self._takes("relation", name)]
+
+        def crossed(length: int, dice: Random) -> Row:
+            pins = {"relation": pick(dice, square or [self._first("relation")]), "least": length * 3 // 4}
+            pins |= {"family": pick(dice, ("gaussian", "gaussian", "edges", "peaked", "rising", "negative"))}
+            return pins | self._sizes(dice, length, 0.7)
+
+        lengths = [*(130, 160, 192, 200) * 3, *(256, 257, 272, 300) * 4, *(512, 515, 530, 576) * 2]
+        lengths += (1024, 1025, 1100, 1500, 2048, 2050) * 4 * self.on_gpu
+        yield from self.design.spread([functools.partial(crossed, length) for length in lengths], self._usual)
         wishes: list[Row] = [
-            {"length": 1030, "causal": causal, "pass": self._backward, "heads": grouped},
-            {"length": 1090, "causal": self._first("causal", False), "pass": self._backward},
+            {"length": 1030, "causal": causal, "pass": self._backward, "heads": grouped, "dims": self._first("dims")},
+            {"length": 1024, "causal": self._first("causal"), "pass": "fwd", "batch": self._first("batch")},
+            {"length": 1090, "pass": self._backward, "dims": self._first("dims", (128, 128))},
             {"length": 1200, "window": self._first("window", "sliding"), "pass": self._backward},
-            {"length": 2100, "causal": causal, "pass": self._backward, "dtype": self._first("dtype", "fp16")},
-            {"length": 4170, "causal": causal, "pass": "fwd", "dtype": self._first("dtype", "bf16")},
+            {"length": 2070, "causal": causal, "pass": self._backward, "dtype": self._first("dtype", "fp16")},
+            {"length": 4130, "causal": causal, "pass": "fwd", "dtype": self._first("dtype", "bf16")},
         ]
         if self.on_gpu:
             wishes += [{"length": length, "causal": causal, "pass": self._backward} for length in (4096, 8200)]
@@ -198,7 +270,7 @@ class Planner:
         """Two small rows come first, to learn how long the large ones will take."""
         pins = {**_PLAIN, "batch": 1, "heads": (1, 1), "family": "gaussian", "relation": self._first("relation")}
         pins |= {"length": self._first("length", 2, *sorted(self.factors["length"].members))}
-        pins |= {"dims": self._first("dims", *([] if self.on_gpu else [(8, 8), (16, 16), (32, 32)]))}
+        pins |= {"dims": self._first("dims", *([] if self.on_gpu else [(4, 4), (8, 8), (16, 16), (32, 32)]))}
         for count, pass_ in dict.fromkeys([(520, "fwd"), (1030, "fwd"), (65540, "fwd"), (65540, self._backward)]):
             row = self._row({**pins, axis: count if axis == "batch" else (count, count), "pass": pass_}, density=0)
             if work_of(row) <= self._most / (1 if pass_ == "fwd" else 4):

@@ -1,0 +1,52 @@
+import pytest
+from program import attnbench, rows
+
+# It takes little, so that the suite is quick.
+KERNEL = """
+import torch
+
+def attention(q, k, v, causal=False):
+    if q.shape[-1] != 16 or max(q.shape[:3]) > 17 or {declines}:
+        raise NotImplementedError("not for me")
+    scores = torch.bmm(q.flatten(0, 1).float(), k.flatten(0, 1).float().mT).unflatten(0, q.shape[:2]) / 4
+    if causal:
+        scores = scores.masked_fill(torch.ones(scores.shape[-2:]).triu({first_hidden}).bool(), -torch.inf)
+    return (scores.softmax(-1) @ v.float()).to(q.dtype)
+"""
+FLAGS = "--device cpu --dtype bf16 --layout bhsd --lacks unequal,strides,value-dim,backward"
+
+
+def verify(folder, out, more="", declines="False", first_hidden="1"):
+    (folder / "mine.py").write_text(KERNEL.format(declines=declines, first_hidden=first_hidden))
+    return attnbench(f"verify mine.py:attention --out {out} {FLAGS} {more}", folder)
+
+
+def test_findings_are_saved_and_a_baseline_accepts_them(tmp_path):
+    leak = "1 + (q.shape[2] == 17)"
+    first = verify(tmp_path, "first", first_hidden=leak)
+    assert first.returncode == 1, first.stderr
+    assert "--lacks gqa" in first.stdout
+    assert {"ok", "wrong", "crashed", "unsupported"} == {row["status"] for row in rows(tmp_path / "first")}
+    assert all(row["seq_q"] == "17" for row in rows(tmp_path / "first") if row["status"] == "wrong")
+    assert 2 <= len(list((tmp_path / "first").glob("failures/*.json"))) <= 5
+
+    same = verify(tmp_path, "same", "--baseline first", first_hidden=leak)
+    assert same.returncode == 0, same.stdout
+    assert "0 new failures, 0 cases of coverage lost" in same.stdout
+
+    less = verify(tmp_path, "less", "--baseline first", first_hidden=leak, declines="causal")
+    assert less.returncode == 1
+    assert "Lost: " in less.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("verify nothing.py:attention", "There is no file nothing.py"),
+        ("verify naive --dtype fp64", "fp64"),
+        ("verify naive --baseline nowhere", "Can't read the run"),
+    ],
+)
+def test_bad_usage_is_status_2(tmp_path, words, complaint):
+    done = attnbench(words, tmp_path)
+    assert (done.returncode, complaint in done.stderr) == (2, True), done.stderr

@@ -1,0 +1,164 @@
+"""The choice of cases, against kernels that are only a rule for what they take."""
+
+import itertools
+
+import pytest
+
+from attnbench.case import Case, Layouts
+from attnbench.declaration import FEATURES, IMPLICIT_FEATURES
+from attnbench.oracle.findings import Diagnosis
+from attnbench.problem import Problem
+from attnbench.records import Result
+from attnbench.registry import KernelInfo, KernelSpec
+from attnbench.suites.verify import findings
+from attnbench.suites.verify.attempts import Attempts
+from attnbench.suites.verify.baseline import Baseline, compare
+from attnbench.suites.verify.cases import conformance_cases
+from attnbench.suites.verify.covering import traits_of
+from attnbench.suites.verify.factors import factors_for
+from attnbench.suites.verify.sections import Planner
+from attnbench.suites.verify.session import Session
+
+PLAIN = ("causal", "scale", *IMPLICIT_FEATURES)
+
+
+def info_of(features=PLAIN, **more):
+    return KernelInfo(name="mine", spec=KernelSpec(name="mine", target="mine"), features=features, **more)
+
+
+def run(status_of, features=PLAIN, *, fatal=False, ms=lambda case: 0.1):
+    def check(case):
+        return Result(impl="mine", status=status_of(case), first_call_ms=ms(case))
+
+    session = Session(info_of(features), "cpu", None, Attempts(check, lost=lambda: fatal))
+    return dict(session.run()), " ".join(session.notes)
+
+
+def passed(results):
+    return [case for case, result in results.items() if result.status == "ok"]
+
+
+@pytest.mark.parametrize("device_type", ["cpu", "cuda"])
+def test_every_pair_of_levels_and_most_triples_of_traits_meet(device_type):
+    info = info_of(FEATURES)
+    planner = Planner(info, device_type, factors_for(info, device_type, None))
+    rows = [row for section in planner.sections() for row in section.rows]
+    assert set(planner.design.possible_pairs()) <= {pair for row in rows for pair in planner.design.pairs_of(row)}
+    traits = [traits_of(row) for row in rows]
+    met = possible = 0
+    for names in itertools.combinations(traits[0], 3):
+        met += len({tuple(one[name] for name in names) for one in traits})
+        possible += len(list(itertools.product(*({one[name] for one in traits} for name in names))))
+    assert met / possible > 0.93
+
+
+def test_a_gpu_gets_few_variants_to_compile():
+    cases = conformance_cases(info_of(FEATURES, dtypes=("bf16", "fp16"), head_dims=(64, 128)), "cuda")
+    options = {"causal", "window", "softcap", "alibi", "bias", "mask", "sinks", "varlen", "cache", "paged"}
+    assert len({(case.problem.dtype, case.problem.head_dim, case.features & options) for case in cases}) < 150
+
+
+def test_the_list_respects_the_declaration():
+    info = info_of(("causal", "unequal"), dtypes=("fp8", "fp16"), head_dims=(56,), causal_corner="top-left")
+    cases = conformance_cases(info, "cpu")
+    assert len(cases) > 400
+    assert not [case for case in cases if info.cannot_take(case)]
+    assert {case.problem.dtype for case in cases} == {"fp8", "fp16"}
+    assert conformance_cases(info, "cpu", ["fp32"]) == []
+
+
+def test_a_kernel_that_takes_all_gets_the_list():
+    results, notes = run(lambda case: "ok")
+    assert set(conformance_cases(info_of(), "cpu")) <= set(results)
+    assert not notes
+
+
+def test_a_picky_kernel_is_crossed_on_what_it_takes():
+    def takes(case):
+        problem = case.problem
+        sizes = (problem.dtype, problem.head_dim, problem.value_dim, problem.seq_q % 128, problem.seq_k % 128)
+        usual = case.inputs.layouts == Layouts() and not (problem.causal and problem.unequal)
+        return "ok" if sizes == ("fp16", 128, 128, 0, 0) and usual else "unsupported"
+
+    results, _ = run(takes)
+    taken = passed(results)
+    assert len(taken) > 500
+    wanted = ("causal", "scale", "gqa", "backward")
+    assert len({tuple(name in case.features for name in wanted) for case in taken}) == 16
+    assert max(case.problem.seq_k for case in taken) > 65535
+    assert max(case.problem.seq_q for case in taken) > 65535
+
+
+def test_an_option_that_needs_another_is_still_crossed():
+    results, _ = run(lambda c: "ok" if c.problem.causal or "window" not in c.features else "unsupported", FEATURES)
+    assert sum("window" in case.features for case in passed(results)) > 200
+
+
+@pytest.mark.parametrize(("status", "most"), [("timeout", 2), ("crashed", 5)])
+def test_a_kernel_that_always_loses_its_process_is_soon_left(status, most):
+    results, notes = run(lambda case: status, fatal=True)
+    assert len(results) == most
+    assert "Stopped early" in notes
+
+
+def test_a_deadly_layout_is_tried_once():
+    results, notes = run(lambda c: "crashed" if "offset" in dict(c.inputs.layouts).values() else "ok", fatal=True)
+    assert len(results) - len(passed(results)) == 1
+    assert len(results) > 900
+    assert "layout offset" in notes
+
+
+def test_a_deadly_combination_leaves_most_of_the_suite_run():
+    def status_of(case):
+        return "crashed" if case.features >= {"causal", "gqa", "scale"} and case.problem.dtype == "fp16" else "ok"
+
+    results, notes = run(status_of, fatal=True)
+    assert len(results) - len(passed(results)) <= 12
+    assert len(passed(results)) > 700
+    assert "Not run" in notes
+
+
+def test_a_kernel_that_loops_over_the_batch_is_spared_what_would_take_minutes():
+    results, notes = run(lambda case: "ok", ms=lambda case: 5.0 * case.problem.batch)
+    assert max(case.problem.batch for case in results) < 65535
+    assert "a batch over 65,535" in notes
+
+
+def test_hints_name_what_always_raises():
+    results, _ = run(lambda case: "crashed" if "gqa" in case.features or case.problem.dtype == "fp32" else "ok")
+    hints = " ".join(findings.hints(results))
+    assert "--lacks gqa," in hints
+    assert "--dtype bf16,fp16." in hints
+
+
+def case_of(length, **options):
+    return Case(problem=Problem(batch=1, heads=1, seq_q=length, head_dim=8, dtype="bf16", **options))
+
+
+def result_of(status, tensor="dq"):
+    return Result(
+        impl="mine", status=status, diagnosis=Diagnosis(tensor=tensor, where="") if status == "wrong" else None
+    )
+
+
+BEFORE = {case_of(1): result_of("ok"), case_of(2): result_of("wrong"), case_of(3): result_of("unsupported")}
+
+
+@pytest.mark.parametrize(
+    ("changed", "new", "lost"),
+    [
+        ({}, 0, 0),
+        ({case_of(2): result_of("ok"), case_of(3): result_of("ok")}, 0, 0),
+        ({case_of(4): result_of("wrong")}, 0, 0),
+        ({case_of(4, causal=True): result_of("wrong")}, 1, 0),
+        ({case_of(1): result_of("wrong")}, 1, 0),
+        ({case_of(3): result_of("crashed")}, 1, 0),
+        ({case_of(2): result_of("crashed")}, 1, 0),
+        ({case_of(2): result_of("wrong", "out")}, 1, 0),
+        ({case_of(1): result_of("unsupported")}, 0, 1),
+        ({case_of(2): result_of("oom")}, 0, 1),
+    ],
+)
+def test_a_baseline_accepts_only_what_it_knew(changed, new, lost):
+    changes = compare(Baseline("cpu", BEFORE), BEFORE | changed, None)
+    assert (len(changes.new), len(changes.lost), changes.regressed) == (new, lost, bool(new or lost))

@@ -1,0 +1,17 @@
+"""The suite's cases for the zoo, whose kernels all have one signature."""
+
+import functools
+
+from attnbench.kernel import load
+from attnbench.registry import resolve
+from attnbench.suites.verify.cases import conformance_cases
+from attnbench.trial import run_trial
+
+
+@functools.cache
+def cases_on(device_type):
+    return conformance_cases(load(resolve("zoo.base:sound")).info, device_type)
+
+
+def trial(target, case, device):
+    return run_trial(load(resolve(target)), case, device, diagnose=False)
