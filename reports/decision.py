@@ -1,10 +1,10 @@
 """Which kernel to use on a workload, and why not the others."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from attnbench.records import FINDINGS
+from attnbench.reports.cautions import cautions
 from attnbench.reports.entries import Entry, Standing
 from attnbench.reports.speed import TIE, Speed, weighted_speed
 from attnbench.reports.text import counted, figure, listed, times
@@ -52,7 +52,8 @@ def decide(workload: Workload, standing: Standing) -> Decision:
         verdict = "every case has a weight of 0, so no kernel is ranked"
     else:
         verdict = "no kernel was both right and timed, so none is ranked"
-    remarks = [*_alternatives(ranking, workload, weights), *_cautions(ranking, workload, standing)]
+    best = [rank.impl for rank in ranking if rank.place == 1]
+    remarks = [*_alternatives(ranking, workload, weights), *_margins(ranking), *cautions(workload, best, standing)]
     place = f"{workload.device} ({workload.regime} timing)" if workload.has_twin else workload.device
     return Decision(workload, f"On {place}, {verdict}.", ranking, excluded, remarks)
 
@@ -130,30 +131,8 @@ def _alternatives(ranking: Sequence[Rank], workload: Workload, weights: dict[str
     return remarks
 
 
-def _cautions(ranking: Sequence[Rank], workload: Workload, standing: Standing) -> list[str]:
-    entries, ranked = list(workload.entries()), {rank.impl for rank in ranking}
-    stale = Counter(entry.impl for entry in entries if entry in standing.stale)
-    cautions = [
-        f"Stale: {counted(count, 'result')} of {impl} came from an earlier build or environment. Sweep again."
-        for impl, count in stale.items()
-    ]
-    checks = (entry for entry in standing.entries if entry.is_check and entry.device == workload.device)
-    failed = Counter(entry.impl for entry in checks if entry.result.status in FINDINGS and entry.impl in ranked)
-    cautions += [f"{impl} failed {counted(n, 'check')} outside this workload." for impl, n in failed.items()]
+def _margins(ranking: Sequence[Rank]) -> Iterator[str]:
     if unpaired := [rank.impl for rank in ranking if rank.behind and not rank.behind.paired]:
-        cautions.append(
-            f"Some timings of {listed(unpaired)} are not paired with {ranking[0].impl}'s, so drift can pass for speed."
-        )
-    if len(methods := {entry.timing.method for entry in entries if entry.timing}) > 1:
-        cautions.append(f"The timings come from different methods: {'; '.join(sorted(methods))}.")
-    best = {rank.impl for rank in ranking if rank.place == 1}
-    starts = {entry.start.id: entry.start for entry in entries}.values()
-    classes = {info.name: info.precision for start in starts for info in start.kernels if info.name in best}
-    cautions += [
-        f"{impl} is judged by the looser {precision} precision class."
-        for impl, precision in classes.items()
-        if precision != "fused"
-    ]
+        yield f"Some timings of {listed(unpaired)} aren't paired with {ranking[0].impl}'s: drift can pass for speed."
     if len({rank.place for rank in ranking}) < len(ranking):
-        cautions.append(f"A tie is a gap under {TIE:.0%}, or one that the samples can't tell from none.")
-    return cautions
+        yield f"A tie is a gap under {TIE:.0%}, or one that the samples can't tell from none."

@@ -25,7 +25,7 @@ def merge_runs(runs: Sequence[Run], folder: Path) -> Run:
                 seen[identity := _identity(group)] += 1
                 if seen[identity] > held[identity]:
                     held[identity] += 1
-                    results = [_with_files(result, run.folder, folder, group.start) for result in group.results]
+                    results = [_with_files(result, run.folder, log.run, group.start) for result in group.results]
                     groups.append(group.but(results=results))
             log.run.warnings += run.warnings
         log.append(*starts, *groups)
@@ -37,9 +37,12 @@ def _identity(group: Group) -> tuple[str, ...]:
     return (group.start, group.case.id, *(result.impl for result in group.results))
 
 
-def _with_files(result: Result, source: Path, target: Path, start_id: str) -> Result:
+def _with_files(result: Result, source: Path, merged: Run, start_id: str) -> Result:
+    target = merged.folder
     names = {field: name for field in ("saved_case", "script") if (name := getattr(result, field))}
     contents = {name: content for name in names.values() if (content := _read_inside(source, name)) is not None}
+    lost = [name for name in names.values() if name not in contents]
+    merged.warnings += (f"{name} was not copied: {source} holds no such file." for name in lost)
     clash = any((target / name).exists() and _read_inside(target, name) != found for name, found in contents.items())
     under = Path(f"run-{digest(start_id)}" if clash else "")
     for name, content in contents.items():

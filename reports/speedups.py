@@ -14,6 +14,8 @@ from attnbench.reports.workloads import Workload
 class Means:
     """Geometric means of a speed ratio: a row for each kernel, a column for each slice of the workload."""
 
+    # The column of `case_speedups` that is averaged.
+    kind: str
     against: str
     ratios: pd.DataFrame
     # The cases that each mean covers.
@@ -50,5 +52,5 @@ def mean_speedups(speedups: pd.DataFrame, workload: Workload) -> list[Means]:
             logs = {name: part[column].map(np.log).groupby(part["impl"]) for name, part in parts.items()}
             ratios = pd.DataFrame({name: np.exp(by_kernel.mean()) for name, by_kernel in logs.items()})
             counts = pd.DataFrame({name: by_kernel.count() for name, by_kernel in logs.items()}).fillna(0)
-            tables.append(Means(against, ratios.sort_values("all", ascending=False), counts))
+            tables.append(Means(column, against, ratios.sort_values("all", ascending=False), counts))
     return tables

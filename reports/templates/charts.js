@@ -72,7 +72,8 @@ function againstLength({ name, unit, of, spell = figure, log = false, modelled =
   }
 
   function draw(target, rows, peers) {
-    const title = unit(data.series[rows[0].series]);
+    const source = rows.every(modelled) ? ", modelled" : rows.some(modelled) ? ", partly modelled" : "";
+    const title = unit(data.series[rows[0].series]) + source;
     // Panels of one shape on several devices share their axes.
     const values = [...peers.map(valueOf), ...(floor ? peers.map(floor) : [])];
     const tick = spell === size ? size : (value) => (value < 1e-3 ? value.toExponential(0) : String(Number(value.toPrecision(3))));

@@ -98,7 +98,7 @@ def test_pairing_sees_through_drift_that_both_kernels_share(log):
 def test_timings_from_different_groups_need_a_wider_gap_and_say_so(log):
     log.start().add(log.case(), a=1).start().add(log.case(), b=1.04)
     assert places(log) == [(1, "a"), (1, "b")]
-    assert any("not paired" in remark for remark in decision(log).remarks)
+    assert any("aren't paired" in remark for remark in decision(log).remarks)
 
 
 def test_one_sample_of_a_far_slower_kernel_is_no_tie(log):
@@ -121,6 +121,15 @@ def test_regimes_and_devices_are_never_ranked_together(log):
 def test_a_failed_check_in_a_merged_run_is_mentioned(log):
     log.start().add(log.case(), a=1, b=2).start("verify").add(log.case(17), log.wrong("a"))
     assert "a failed 1 check outside this workload." in decision(log).remarks
+
+
+def test_a_winner_that_is_slow_to_launch_or_was_throttled_is_flagged(log):
+    quick = log.timed("a", 0.01)
+    log.start().add(log.case(), quick.but(timing=quick.timing.but(host_ms=0.05, throttle_reasons=["power"])), b=1)
+    assert decision(log).remarks == [
+        "On 1 case, a takes longer to launch than to run: those times need CUDA graphs.",
+        "The GPU was throttled (power) in 1 of 2 timings.",
+    ]
 
 
 def test_a_comparison_keeps_its_own_terms_and_baseline(log):

@@ -54,7 +54,7 @@ def test_only_files_inside_a_run_are_copied(log, report_command, tmp_path, name)
     (private := tmp_path / "private.txt").write_text("private")
     log.start("fuzz").add(log.case(), log.wrong("mine", saved_case=name.format(absolute=private))).save()
     (log.folder / "link").symlink_to(private)
-    assert report_command(log.folder, "--out", "deep/copy")[0] == 0
+    assert "was not copied" in " ".join(report_command(log.folder, "--out", "deep/copy")[1].split())
     assert rows(tmp_path / "deep/copy")[0]["saved_case"] == ""
     assert all(path.read_text() != "private" for path in (tmp_path / "deep").rglob("*") if path.is_file())
 
