@@ -20,6 +20,7 @@ from attnbench.reports.page_data import kernels_of, page_data, traffic_models
 from attnbench.reports.report import Report
 from attnbench.reports.winners import winners_of
 
+_TEMPLATES = Path(__file__).with_name("templates")
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart. Markers differ too.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#222222", "#8c8c8c")
 # Error ratios, at which a heat map changes colour.
@@ -37,7 +38,7 @@ def charts_advice(report: Report, folder: Path) -> str | None:
 def render_page(report: Report, folder: Path) -> str:
     """Links are relative to `folder`."""
     templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -65,6 +66,7 @@ def render_page(report: Report, folder: Path) -> str:
         winners_of=winners_of,
         reproducers=reproducers,
         heat_steps=_HEAT_STEPS,
+        asset=lambda name: Markup((_TEMPLATES / name).read_text(encoding="utf-8")),
         zip=zip,
     )
 

@@ -52,5 +52,7 @@ def mean_speedups(speedups: pd.DataFrame, workload: Workload) -> list[Means]:
             logs = {name: part[column].map(np.log).groupby(part["impl"]) for name, part in parts.items()}
             ratios = pd.DataFrame({name: np.exp(by_kernel.mean()) for name, by_kernel in logs.items()})
             counts = pd.DataFrame({name: by_kernel.count() for name, by_kernel in logs.items()}).fillna(0)
-            tables.append(Means(column, against, ratios.sort_values("all", ascending=False), counts))
+            # However fast it is elsewhere, a kernel that fails goes last.
+            order = sorted(ratios["all"].sort_values(ascending=False).index, key=workload.faults.__contains__)
+            tables.append(Means(column, against, ratios.loc[order], counts))
     return tables

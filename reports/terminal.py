@@ -178,11 +178,11 @@ def _decision(contest: Contest, screen: Screen) -> None:
     decision = contest.decision
     if len(decision.ranking) > 1:
         screen.heading(f"Ranking [{contest.workload.title}]")
-        rows = [
-            [str(rank.place), rank.impl, figure(rank.weighted_ms), times(rank.behind.ratio if rank.behind else 1)]
-            for rank in decision.ranking
-        ]
-        screen.table(["", "kernel", "weighted ms", "time / best"], rows, names=1)
+        rows: list[list[Cell]] = []
+        for rank in decision.ranking:
+            ratio, spread = (rank.behind.ratio, rank.behind.spread) if rank.behind else (1, "")
+            rows.append([str(rank.place), rank.impl, figure(rank.weighted_ms), times(ratio), (spread, "dim")])
+        screen.table(["", "kernel", "weighted ms", "time / best", "95% interval"], rows, names=1)
     elif decision.excluded:
         screen.heading(f"Ranking [{contest.workload.title}]")
     for impl, why in decision.excluded.items():

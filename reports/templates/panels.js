@@ -1,10 +1,17 @@
 // Lays each section out as panels, one for each shape and device, and draws those that come into sight.
 
 const FIRST_PANELS = 12;
-const measure = (name, unit, column, more) => againstLength({ name, unit: () => unit, of: (row) => row[column], ...more });
+const measure = (name, unit, column, more) =>
+  againstLength({ name, unit: () => unit, of: (row) => row[column], ...more });
 const traffic = (row) => row.hbm_bytes ?? row.hbm_modelled_bytes;
 const modelled = (row) => row.hbm_bytes === null;
-const whole = (has, draw) => ({ className: "plot tall", has, draw, partOf: (row) => row.dtype, titleOf: (dtype) => dtype });
+const whole = (has, draw) => ({
+  className: "plot tall",
+  has,
+  draw,
+  partOf: (row) => row.dtype,
+  titleOf: (dtype) => dtype,
+});
 
 const VIEWS = {
   throughput: againstLength({
@@ -19,10 +26,21 @@ const VIEWS = {
   rmse: measure("RMSE", "RMSE", "rmse", { log: true }),
   maxError: measure("Largest error", "largest error", "max_abs_error", { log: true }),
   traffic: againstLength({
-    name: "Bytes", unit: () => "HBM traffic", of: traffic, log: true, spell: size, modelled, floor: (row) => row.hbm_min_bytes,
+    name: "Bytes",
+    unit: () => "HBM traffic",
+    of: traffic,
+    log: true,
+    spell: size,
+    modelled,
+    floor: (row) => row.hbm_min_bytes,
   }),
   trafficRatio: againstLength({
-    name: "Over the least", unit: () => "traffic / least", of: (row) => traffic(row) / row.hbm_min_bytes, log: true, modelled, floor: () => 1,
+    name: "Over the least",
+    unit: () => "traffic / least",
+    of: (row) => traffic(row) / row.hbm_min_bytes,
+    log: true,
+    modelled,
+    floor: () => 1,
   }),
   vsBaseline: speedups("Against the baseline", "vs_baseline", (workload) => workload.baseline ?? "nothing"),
   vsBest: speedups("Against the best other kernel", "vs_best", () => "best other"),
@@ -32,7 +50,11 @@ const VIEWS = {
 
 const swept = results.filter((row) => row.series !== null).sort((a, b) => a.series - b.series || a.seq_k - b.seq_k);
 const hiddenKernels = new Set();
-const shapeFilter = element("input", { type: "search", placeholder: "Filter shapes, as in: causal 128", ariaLabel: "Filter the shapes" });
+const shapeFilter = element("input", {
+  type: "search",
+  placeholder: "Filter shapes, as in: causal 128",
+  ariaLabel: "Filter the shapes",
+});
 
 const drawings = new WeakMap();
 const inSight = new IntersectionObserver(
@@ -49,7 +71,9 @@ function panel(view, part, peers, workload) {
   const rows = peers.filter((row) => row.device === workload.device && [null, workload.regime].includes(row.regime));
   const title = element("h3", {}, view.titleOf?.(part) ?? data.series[part].label);
   if (data.workloads.length > 1) title.append(element("small", {}, workload.title));
-  const target = rows.length ? element("div", { className: view.className }) : element("p", { className: "empty" }, "No results here.");
+  const target = rows.length
+    ? element("div", { className: view.className })
+    : element("p", { className: "empty" }, "No results here.");
   if (rows.length) {
     drawings.set(target, () => view.draw(target, rows, peers, workload));
     inSight.observe(target);
@@ -83,10 +107,14 @@ function layOut(section) {
     const rows = swept.filter((row) => wanted[row.series] && !hiddenKernels.has(row.impl) && view.has(row));
     const waiting = [...groupBy(rows, view.partOf ?? ((row) => row.series))];
     grid.style.setProperty("--across", panelsAcross(waiting.length || 1, section.clientWidth));
-    grid.replaceChildren(waiting.length ? "" : element("p", { className: "empty" }, "No result has this figure and matches the filter."));
+    grid.replaceChildren(
+      waiting.length ? "" : element("p", { className: "empty" }, "No result has this figure and matches the filter."),
+    );
     more.onclick = () => {
       const next = waiting.splice(0, Math.ceil(FIRST_PANELS / data.workloads.length));
-      grid.append(...next.flatMap(([part, peers]) => data.workloads.map((workload) => panel(view, part, peers, workload))));
+      grid.append(
+        ...next.flatMap(([part, peers]) => data.workloads.map((workload) => panel(view, part, peers, workload))),
+      );
       Object.assign(more, { hidden: !waiting.length, textContent: `Show more shapes (${waiting.length} left)` });
     };
     more.onclick();

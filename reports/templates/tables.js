@@ -69,39 +69,60 @@ function writtenRow(row) {
   const cells = [...row.cells];
   const texts = cells.map((cell) => cell.textContent.trim());
   const number = (spelt) => (spelt ? Number(spelt) : null);
-  const values = cells.map((cell, column) => ("value" in cell.dataset ? number(cell.dataset.value) : texts[column] || null));
+  const values = cells.map((cell, column) =>
+    "value" in cell.dataset ? number(cell.dataset.value) : texts[column] || null,
+  );
   return { values, texts, build: () => row };
 }
 
-// Each column's name in the data, its heading, and for figures their spelling.
+const prose = (name, title = name) => ({ name, title });
+const figures = (name, spell, title = name) => ({ name, title, spell });
 const RESULT_COLUMNS = [
-  ["impl", "kernel"], ["device"], ["status"], ["pass"], ["dtype"], ["batch", , String], ["heads", , String],
-  ["kv_heads", , String], ["seq_q", , String], ["seq_k", , String], ["head_dim", "dim", String], ["causal"],
-  ["time_ms", "ms", figure], ["tflops", "TFLOP/s", figure], ["tb_per_s", "TB/s", figure],
-  ["vs_baseline", "vs baseline", times], ["vs_best", "vs best", times], ["peak_memory_bytes", "memory", size],
-  ["error_ratio", "error ratio", figure], ["rmse", "RMSE", figure], ["hbm_bytes", "HBM", size],
-  ["roofline_share", "roofline", percent], ["tensor_pipe_share", "tensor pipe", percent], ["joules", , figure],
-  ["host_ms", "host ms", figure], ["first_call_ms", "first call ms", figure], ["sm_clock_mhz", "MHz", figure],
-  ["throttle_reasons", "throttled"], ["regime"], ["stale"], ["options"], ["inputs"], ["probe"], ["reason"],
-  ["case_id", "case"],
+  prose("impl", "kernel"),
+  ...["device", "status", "pass", "dtype"].map((name) => prose(name)),
+  ...["batch", "heads", "kv_heads", "seq_q", "seq_k"].map((name) => figures(name, String)),
+  figures("head_dim", String, "dim"),
+  prose("causal"),
+  figures("time_ms", figure, "ms"),
+  figures("tflops", figure, "TFLOP/s"),
+  figures("tb_per_s", figure, "TB/s"),
+  figures("vs_baseline", times, "vs baseline"),
+  figures("vs_best", times, "vs best"),
+  figures("peak_memory_bytes", size, "memory"),
+  figures("error_ratio", figure, "error ratio"),
+  figures("rmse", figure, "RMSE"),
+  figures("hbm_bytes", size, "HBM"),
+  figures("roofline_share", percent, "roofline"),
+  figures("tensor_pipe_share", percent, "tensor pipe"),
+  figures("joules", figure),
+  figures("host_ms", figure, "host ms"),
+  figures("first_call_ms", figure, "first call ms"),
+  figures("sm_clock_mhz", figure, "MHz"),
+  prose("throttle_reasons", "throttled"),
+  ...["regime", "stale", "options", "inputs", "probe", "reason"].map((name) => prose(name)),
+  prose("case_id", "case"),
 ];
+
+function resultRow(result, columns) {
+  const values = columns.map(({ name, spell }) => {
+    const value = result[name];
+    if (value === null || value === "") return null;
+    if (!spell) return String(value);
+    return value === "inf" ? Infinity : value;
+  });
+  const texts = columns.map(({ spell = String }, column) => (values[column] === null ? "" : spell(values[column])));
+  const classOf = ({ name, spell }) => (spell ? "figure" : name === "status" ? result.status : name);
+  const cells = () => columns.map((column, index) => element("td", { className: classOf(column) }, texts[index]));
+  return { values, texts, build: () => element("tr", {}, ...cells()) };
+}
 
 function fillResults(table) {
   const hasValue = (name) => data.columns[name].some((value) => value || value === 0);
-  const isShown = (name) => (name === "device" ? new Set(data.columns.device).size > 1 : hasValue(name));
-  const columns = RESULT_COLUMNS.filter(([name]) => isShown(name));
-  const headings = columns.map(([name, title, spell]) => element("th", { className: spell ? "figure" : "" }, title ?? name));
+  const isShown = ({ name }) => (name === "device" ? new Set(data.columns.device).size > 1 : hasValue(name));
+  const columns = RESULT_COLUMNS.filter(isShown);
+  const headings = columns.map(({ title, spell }) => element("th", { className: spell ? "figure" : "" }, title));
   table.append(element("thead", {}, element("tr", {}, ...headings)), element("tbody", {}));
-  const rows = results.map((result) => {
-    const values = columns.map(([name, , spell]) => {
-      const value = result[name];
-      return value === null || value === "" ? null : !spell ? String(value) : value === "inf" ? Infinity : value;
-    });
-    const texts = values.map((value, column) => (value === null ? "" : (columns[column][2] ?? String)(value)));
-    const cell = ([name, , spell], column) =>
-      element("td", { className: spell ? "figure" : name === "status" ? result.status : name }, texts[column]);
-    return { values, texts, build: () => element("tr", {}, ...columns.map(cell)) };
-  });
+  const rows = results.map((result) => resultRow(result, columns));
   enliven(table, rows, true);
 }
 
