@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -92,11 +93,28 @@ def _by_query_chunks(attend: Callable[..., Rows], q: Tensor, k: Tensor, v: Tenso
 def _product(left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
     """scale * left @ right, rounded once. Heads of `left` that share a head of `right` are stacked as rows."""
     stacked = left.reshape(right.shape[0] * right.shape[1], -1, left.shape[-1])
-    if scale == 0:
-        # With alpha=0, torch's bf16 product on the CPU leaves its result unwritten.
-        stacked, scale = stacked * 0, 1.0
-    product = torch.baddbmm(left.new_zeros(()), stacked, right.flatten(0, 1), beta=0, alpha=scale)
-    return product.view(*left.shape[:-1], -1)
+    return _scaled_product(stacked, right.flatten(0, 1), scale).view(*left.shape[:-1], -1)
+
+
+class _ScaledProduct(torch.autograd.Function):
+    """torch's own backward rounds each gradient before it scales it, so in fp16 one that fits can overflow."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(left, right)
+        ctx.scale = scale
+        if scale == 0:
+            # With alpha=0, torch's bf16 product on the CPU leaves its result unwritten.
+            return left.new_zeros(*left.shape[:-1], right.shape[-1])
+        return torch.baddbmm(left.new_empty(()), left, right, beta=0, alpha=scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        left, right = ctx.saved_tensors
+        return _scaled_product(grad, right.mT, ctx.scale), _scaled_product(left.mT, grad, ctx.scale), None
+
+
+_scaled_product: Callable[[Tensor, Tensor, float], Tensor] = _ScaledProduct.apply
 
 
 def _split(span: slice, size: int) -> list[slice]:

@@ -132,3 +132,10 @@ def test_a_forced_backend_leaves_torchs_settings(impl):
         assert trial(impl, case_of("window"), "cuda:0").status == "ok"
         assert torch.backends.cuda.math_sdp_enabled()
         assert not torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_naive_gives_a_gradient_that_fits_fp16_only_once_scaled():
+    q = torch.zeros(1, 1, 1, 1, dtype=torch.float16, requires_grad=True)
+    k = v = torch.tensor([400.0, -400.0], dtype=torch.float16).view(1, 2, 1, 1)
+    (dq,) = torch.autograd.grad(plain.naive(q, k, v, softmax_scale=0.125), q)
+    assert dq.item() == 0.125 * 400**2
