@@ -75,7 +75,7 @@ def flashinfer(
     return_lse: bool = False,
 ) -> Attended:
     """FlashInfer's batch prefill, or its tensor-core decode for a single query."""
-    tensors = map(contents, (mask, cu_seqlens_q, cu_seqlens_k, cache_seqlens, block_table))
+    tensors = plans.mask_contents(mask), *map(contents, (cu_seqlens_q, cu_seqlens_k, cache_seqlens, block_table))
     band = forms.band(causal, window_size)
     request = _Request(q.shape, v.shape, q.dtype, q.device, softmax_scale, band, softcap, *tensors)
     keys = [(k, v)] if request.paged else [k.flatten(0, -3), v.flatten(0, -3)]

@@ -15,7 +15,7 @@ from attnbench.declaration import register
 from attnbench.impls import forms
 from attnbench.impls.backends import needs_gpu
 from attnbench.impls.forms import HALF, NO_WINDOW, Attended, Window
-from attnbench.impls.plans import Contents, contents
+from attnbench.impls.plans import Contents, contents, mask_contents
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -67,7 +67,7 @@ def flex(
         q, k, v = q[None], k[None], v[None]
     band, with_lse = forms.band(causal, window_size), return_lse and q.is_cuda
     shape = (*q.shape[:3], k.shape[2])
-    geometry = _geometry(shape, band, q.device, *map(contents, (mask, cu_seqlens_q, cu_seqlens_k)))
+    geometry = _geometry(shape, band, q.device, mask_contents(mask), contents(cu_seqlens_q), contents(cu_seqlens_k))
     tensors = (q, k, v, alibi_slopes, bias, mask, cu_seqlens_q)
     layouts = tuple(None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors)
     compiled = _compiled((layouts, softmax_scale, band, softcap, with_lse))

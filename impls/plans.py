@@ -31,6 +31,13 @@ def contents(tensor: Tensor | None) -> Contents | None:
     return None if tensor is None else Contents(tensor)
 
 
+def mask_contents(mask: Tensor | None) -> Contents | None:
+    """For a backend that plans from the mask. A CUDA graph would replay the old plan on a new mask."""
+    if mask is not None and mask.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise NotImplementedError("its mask is planned on the host, outside a CUDA graph")
+    return contents(mask)
+
+
 @functools.lru_cache(maxsize=8)
 def lengths_in(cu_seqlens: Contents) -> tuple[int, ...]:
     """The lengths of packed sequences, on the host."""

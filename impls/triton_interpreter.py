@@ -15,6 +15,8 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 _interpreted = functools.cache(interpreter.InterpretedFunction)
+# Outside debug mode, the checks for integer overflow are computed and then ignored.
+_OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 def interpret(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -24,6 +26,7 @@ def interpret(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: 
         with (
             mock.patch.object(JITFunction, "__call__", _call),
             mock.patch.object(sys.modules[kernel.fn.__module__], "range", _range, create=True),
+            mock.patch.object(interpreter.interpreter_builder, "options", _OPTIONS),
             np.errstate(all="ignore"),
         ):
             _interpreted(kernel.fn)[grid](*arguments, **constants)
