@@ -1,17 +1,12 @@
-"""A seeded covering design.
-
-Most rows are weighted random draws, each the best of a few at meeting new triples of traits. The rest are made for
-the pairs of levels that those missed.
-"""
+"""Seeded rows: weighted random ones, and ones made for the pairs of levels that those miss."""
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from random import Random
 from typing import Any
 
-import numpy as np
-
-from attnbench.suites.verify.factors import CLASHING, LAYOUT_FACTORS, Factors, Level, Row, clashes
+from attnbench.suites.verify.factors import CLASHING, Factors, Level, Row, clashes
 from attnbench.suites.verify.rows import pick, work_of
 
 Item = tuple[str, Hashable]
@@ -21,19 +16,13 @@ Pair = tuple[Item, Item]
 _DENSITIES = (0.12, 0.3, 0.3, 0.5)
 _SIZES = ("batch", "heads", "dims")
 _REDRAWS = 12
-_CANDIDATES = 4
-_MOST_TRAITS = 96
+_MENU_SIZE = 1000
 # What of each factor a kernel is likely to be compiled for.
 _COMPILED: dict[str, Callable[[Any], Hashable]] = {
     "dtype": str,
     "dims": tuple,
     "form": lambda form: form[0],
     **dict.fromkeys(("causal", "window", "softcap", "alibi", "bias", "mask", "sinks"), bool),
-}
-_FAMILY_KINDS = {
-    **dict.fromkeys(("gaussian", "edges", "peaked", "outliers"), "sensitive"),
-    **dict.fromkeys(("negative", "abyss"), "low"),
-    **dict.fromkeys(("huge", "overflow", "rising", "falling"), "high"),
 }
 
 
@@ -45,35 +34,27 @@ class Design:
         self._variants: list[dict[str, Hashable]] = []
         self._dice = Random(0)
         self._serial = itertools.count()
-        self._trait_numbers: dict[Item, int] = {}
+        self._menus: dict[Hashable, list[Any]] = {}
 
     def draw(self, pinned: Row, most_work: float, *, density: float | None = None) -> Row:
         """A whole row. Sizes that aren't pinned are drawn again while it is too much work."""
-        return self._adopt(self._candidate(pinned, most_work, density))
+        return self.adopt(self._candidate(pinned, most_work, density))
 
-    def spread(self, pins: Sequence[Callable[[Random], Row]], most_work: float) -> list[Row]:
-        """One row for each function, which gives the pins for a candidate. Together they are rich in triples."""
-        met = np.zeros((_MOST_TRAITS,) * 3, dtype=bool)
-        rows = []
-        for pin in pins:
-            candidates = [self._candidate(pin(self._dice), most_work, None) for _ in range(_CANDIDATES)]
-            cubes = [np.ix_(*[self._numbered_traits(row)] * 3) for row in candidates]
-            gains = [int((~met[cube]).sum()) for cube in cubes]
-            met[cubes[best := gains.index(max(gains))]] = True
-            rows.append(self._adopt(candidates[best]))
-        return rows
+    def pool(self, count: int, pin: Callable[[Random], Row]) -> list[Row]:
+        """Rows to choose from, of any size. `pin` gives each one's pins."""
+        return [self._candidate(pin(self._dice), math.inf, None) for _ in range(count)]
 
-    def cover(self, random_rows: int, most_work: float) -> list[Row]:
-        rows = self.spread([lambda dice: {}] * random_rows, most_work)
+    def complete(self, rows: Sequence[Row], most_work: float) -> list[Row]:
+        """More rows, until every pair of levels has met. They are many and crowded with options, so they are small."""
         missing = dict.fromkeys(self.possible_pairs())
         for row in rows:
             self._strike(missing, row)
-        # These rows are many and crowded with options, so they are kept small.
+        more = []
         while missing:
             pins = self._pins(list(missing), most_work / 4)
-            rows.append(self._adopt(self._candidate(pins, most_work / 8, None, (*_SIZES, "length"))))
-            self._strike(missing, rows[-1])
-        return rows
+            more.append(self.adopt(self._candidate(pins, most_work / 8, None, (*_SIZES, "length"))))
+            self._strike(missing, more[-1])
+        return more
 
     def _candidate(self, pinned: Row, most_work: float, density: float | None, sizes: Sequence[str] = _SIZES) -> Row:
         row = {"seed": next(self._serial), **pinned}
@@ -93,13 +74,11 @@ class Design:
                 row = min(row, row | {name: member}, key=work_of)
         return row
 
-    def _adopt(self, row: Row) -> Row:
+    def adopt(self, row: Row) -> Row:
+        """Note the row's variant, for later rows to reuse."""
         if self._most_variants and (own := _variant_of(row)) not in self._variants:
             self._variants.append(own)
         return row
-
-    def _numbered_traits(self, row: Row) -> list[int]:
-        return [self._trait_numbers.setdefault(trait, len(self._trait_numbers)) for trait in traits_of(row).items()]
 
     def possible_pairs(self) -> Iterator[Pair]:
         for (one, first), (other, second) in itertools.combinations(self.factors.items(), 2):
@@ -155,48 +134,35 @@ class Design:
     def _variant_for(self, partial: Row) -> dict[str, Hashable]:
         if not self._most_variants or len(self._variants) < self._most_variants:
             return {}
+        if not _COMPILED.keys() & partial.keys() and "fp8" not in self.factors["dtype"].members:
+            return dict(pick(self._dice, self._variants))
         fitting = self._fitting(partial)
         variant: dict[str, Hashable] = pick(self._dice, fitting) if fitting else {}
         return variant
 
     def _member(self, name: str, row: Row, density: float, variant: dict[str, Hashable]) -> Any:
-        factor = self.factors[name]
-        weights = [level.weight for level in factor.levels]
-        if factor.eagerness and len(weights) > 1:
-            chance = min(max(density * factor.eagerness, 1e-9), 0.9)
-            weights[0] = sum(weights[1:]) * (1 - chance) / chance
-        options = []
-        for level, weight in zip(factor.levels, weights, strict=True):
-            members = level.members
-            if name in variant:
-                members = tuple(member for member in members if _COMPILED[name](member) == variant[name])
-            if members and (name not in CLASHING or self._allows({**row, name: members[0]})):
-                options.append((members, weight))
-        point = self._dice.random() * sum(weight for _, weight in options)
-        for members, weight in options:
-            if (point := point - weight) <= 0:
-                return pick(self._dice, members)
-        return factor.members[0]
+        for _ in range(_REDRAWS):
+            member = pick(self._dice, self._menu(name, density, variant.get(name)))
+            if name not in CLASHING or self._allows({**row, name: member}):
+                return member
+        return next(member for member in self.factors[name].members if self._allows({**row, name: member}))
 
-
-def traits_of(row: Row) -> dict[str, Hashable]:
-    """What a kernel's branches are likely to turn on."""
-    (heads, kv_heads), (head_dim, value_dim), length = row["heads"], row["dims"], row["length"]
-    return {
-        **{name: row[name] for name in ("dtype", "pass", "causal")},
-        **{name: bool(row[name]) for name in ("window", "softcap", "alibi", "bias", "mask", "sinks")},
-        "scale": row["scale"] is not None,
-        "form": row["form"][0],
-        "batch": row["batch"] > 1,
-        "heads": (kv_heads > 1, heads > kv_heads),
-        "dim": head_dim if head_dim in (16, 32, 64, 128) else (head_dim > 64, head_dim > 128, head_dim % 8 == 0),
-        "value dim": value_dim != head_dim,
-        "length": sum(length > edge for edge in (16, 64, 128, 256)),
-        "ragged": length % 64 > 0,
-        "relation": (row["relation"] == "equal", "quer" in row["relation"], row["relation"] == "one query"),
-        "strides": any(row[tensor] != "contiguous" for tensor in LAYOUT_FACTORS),
-        "family": _FAMILY_KINDS.get(row["family"]),
-    }
+    def _menu(self, name: str, density: float, compiled: Hashable) -> list[Any]:
+        """The members that fit `compiled`, each repeated by its weight."""
+        if (key := (name, density, compiled)) not in self._menus:
+            factor = self.factors[name]
+            weights = [level.weight for level in factor.levels]
+            if factor.eagerness and len(weights) > 1:
+                chance = min(density * factor.eagerness, 0.9)
+                weights = [1 - chance, *(chance * weight / sum(weights[1:]) for weight in weights[1:])]
+            copies = {
+                member: round(_MENU_SIZE * weight / sum(weights) / len(level.members))
+                for level, weight in zip(factor.levels, weights, strict=True)
+                for member in level.members
+                if compiled is None or _COMPILED[name](member) == compiled
+            }
+            self._menus[key] = [member for member, count in copies.items() for _ in range(count)] or list(copies)
+        return self._menus[key] or self.factors[name].members
 
 
 def _variant_of(row: Row) -> dict[str, Hashable]:

@@ -56,10 +56,12 @@ _DIMS = (
     _dims(2.5, 128),
     _dims(3, 32),
     _dims(2, 16),
-    _dims(1.5, 8, 1, 2, 4),
+    _dims(1.2, 8, 1, 2, 4),
     _dims(1.5, 33, 3, 7, 20, 63, 65, 100),
-    _dims(2, 80, 96, 24, 40, 48, 72, 112),
-    _dims(1.2, 256, 136, 160, 192, 320, 512),
+    _dims(1.5, 40, 24, 48, 72, 112),
+    _dims(2, 96, 80),
+    _dims(1, 256),
+    _dims(0.8, 192, 136, 160, 320, 512),
     _dims(1.2, (192, 128), (64, 32), (128, 64), (24, 16), (96, 64), (576, 512)),
     _dims(1, (64, 128), (32, 64), (16, 40), (64, 256)),
 )
@@ -133,7 +135,10 @@ _FEATURE_OF |= {name: name for name in ("causal", "window", "scale", "softcap", 
 def factors_for(info: KernelInfo, device_type: str, dtypes: Sequence[str] | None) -> dict[str, Factor]:
     """The factors, less what the kernel's signature and declaration rule out."""
     features, on_gpu = set(info.features), device_type == "cuda"
+    if dtypes_for(info, dtypes) == ["fp8"]:
+        features.discard("backward")
     probes = [probe for probe in names.PROBES if on_gpu or probe not in names.GPU_PROBES]
+    probes = [probe for probe in probes if "backward" in features or probe not in names.BACKWARD_PROBES]
     factors = {
         "dtype": _each(dtypes_for(info, dtypes)),
         "pass": _each(("fwd", "fwd+bwd")),

@@ -1,6 +1,5 @@
 """The suite's sections: the covering design, and the sizes and strides that are too costly to cross with everything."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -13,13 +12,20 @@ from attnbench.registry import KernelInfo
 from attnbench.suites.verify.covering import Design
 from attnbench.suites.verify.factors import LAYOUT_FACTORS, Factors, Row, clashes
 from attnbench.suites.verify.rows import pick, work_of
+from attnbench.suites.verify.triples import best_first
 
 PATIENCE_S = 40.0
-_RANDOM_ROWS = 300
+_POOL_ROWS = 4000
 _GPU_VARIANTS = 32
 # In the units of `work_of`: what a crossed row aims to stay under, and what no row may pass.
 _USUAL_WORK = {"cpu": 4.5e5, "cuda": 3e7}
 _MOST_WORK = {"cpu": 6e7, "cuda": 1.5e9}
+# What a trial costs however small it is, and what the rows that are chosen for their triples may cost in all.
+_OVERHEAD = {"cpu": 8e4, "cuda": 2e7}
+_TRIPLES_WORK = {"cpu": 2.1e8, "cuda": 1.1e10}
+_LONG_KEYS = (300, 513, 515, 600, 769, 1024, 1025, 1100, 1537, 2048, 2049, 2500, 4096, 4097, 4352, 5000)
+_LONG_BOTH = (192, 256, 257, 300, 384, 513, 520, 576)
+_WIDE_HEADS = ((12, 12), (12, 4), (16, 2), (9, 1), (10, 2), (14, 2))
 _FEW_QUERIES = ("few queries", "one query", "fewer queries", "tile of queries")
 _FEW_KEYS = ("fewer keys", "few keys", "tile of keys")
 _OPTIONS = ("causal", "scale", "window", "softcap", "alibi", "bias", "mask", "sinks", "form", "relation", "heads")
@@ -45,20 +51,27 @@ class Planner:
         self.info, self.factors, self.on_gpu = info, factors, device_type == "cuda"
         self.design = Design(factors, variants=_GPU_VARIANTS if self.on_gpu else None)
         self._usual, self._most = _USUAL_WORK[device_type], _MOST_WORK[device_type]
+        self._overhead, self._triples_work = _OVERHEAD[device_type], _TRIPLES_WORK[device_type]
+        self._groups = any(heads != kv_heads for heads, kv_heads in factors["heads"].members)
         self._backward = self._first("pass", "fwd+bwd")
         # What there was no room for.
         self.notes: list[str] = []
 
     def sections(self) -> list[Section]:
         sizes = ("length", "relation")
-        crossed = self.design.cover(_RANDOM_ROWS, self._usual)
+        chosen = self._rich_in_triples()
+        large = sorted((row for row in chosen if row["length"] > 513), key=work_of)
+        paired = list(self._two_at_a_time())
+        crossed = [row for row in chosen if row["length"] <= 513]
+        crossed += self.design.complete([*chosen, *paired], self._usual)
         sections = [
-            Section("two options at a time", list(self._two_at_a_time())),
+            Section("two options at a time", paired),
             Section("crossed options", crossed),
             Section("one layout for all", list(self._shared_layouts()), LAYOUT_FACTORS),
             Section("probes", list(self._probes()), ("probe",)),
             Section("many heads and sequences", list(self._wide()), ("batch", "heads")),
             Section("dropout", list(self._dropout()), ("dropout",)),
+            Section("crossed options at length", large, sizes, grows=True),
             Section("many keys", list(self._many_keys()), sizes, grows=True),
             Section("many queries", list(self._many_queries()), sizes, grows=True),
             Section("long sequences", list(self._long()), ("length",), grows=True),
@@ -88,6 +101,45 @@ class Planner:
             pins = {**pins, "pass": "fwd"}
         return self.design.draw(pins, room * self._usual, density=density)
 
+    def _rich_in_triples(self) -> list[Row]:
+        def cost_of(row: Row) -> float:
+            return work_of(row) + self._overhead * (1 + (row["pass"] != "fwd")) * (1 + (row["probe"] is not None))
+
+        def best(count: int) -> Iterator[Row]:
+            pool = self.design.pool(count, self._sizes)
+            return best_first([row for row in pool if work_of(row) <= self._triples_work / 40], cost_of)
+
+        rows = [self.design.adopt(row) for row in itertools.islice(best(600), _GPU_VARIANTS)] if self.on_gpu else []
+        spent = 0.0
+        for row in best(_POOL_ROWS):
+            if (spent := spent + cost_of(row)) > self._triples_work:
+                break
+            rows.append(self.design.adopt(row))
+        return rows
+
+    def _sizes(self, dice: Random) -> Row:
+        """Now and then, pins for sizes beyond the factors' own."""
+        pins: Row = {}
+        if dice.random() < 0.1:
+            heads, kv_heads = pick(dice, _WIDE_HEADS)
+            pins["heads"] = (heads, kv_heads if self._groups else heads)
+        if (chance := dice.random()) < 0.33 and (
+            taken := self._relations(_FEW_QUERIES if chance < 0.24 else _FEW_KEYS)
+        ):
+            length = pick(dice, _LONG_KEYS if chance < 0.24 else _LONG_KEYS[:8])
+            pins |= {"length": self._length(length), "probe": None, **_lopsided(pick(dice, taken), 24)}
+        elif chance > 0.85:
+            length = self._length(pick(dice, _LONG_BOTH) * (pick(dice, (1, 2, 4)) if self.on_gpu else 1))
+            relation = self._first("relation", pick(dice, ("equal", "equal", "fewer queries", "fewer keys")))
+            pins |= {"length": length, "probe": None, "relation": relation, "least": length - 40}
+            pins = {"heads": self._first("heads", pick(dice, ((1, 1), (2, 1), (2, 2), (4, 2))), (1, 1)), **pins}
+        return pins
+
+    def _relations(self, wishes: Sequence[str]) -> list[str]:
+        """The last wish, a whole tile, is for kernels that take nothing less."""
+        taken = [relation for relation in wishes if self._takes("relation", relation)]
+        return taken[:-1] or taken
+
     def _two_at_a_time(self) -> Iterator[Row]:
         """All else is plain, since any further option may take a kernel off its fast path."""
         dice = Random(0)
@@ -107,6 +159,9 @@ class Planner:
         for wish in wishes:
             sizes = {"length": pick(dice, lengths), "batch": self._first("batch", pick(dice, (1, 2)))}
             row = {**plain, **sizes, "dims": self._first("dims", pick(dice, ((32, 32), (64, 64), (128, 128)))), **wish}
+            if self.on_gpu and not wish.keys() <= {"causal", "family", "scale", "relation", "heads"}:
+                # Each of these is a variant to compile.
+                row |= {"dtype": self._first("dtype"), "dims": self._first("dims")}
             if not clashes(row):
                 yield self._row(row | ({"pass": self._backward} if "family" in wish else {}))
 
@@ -122,28 +177,11 @@ class Planner:
             pins |= {"length": self._length(70 if causal else 37), "batch": self._first("batch")}
             yield self._row({**pins, "relation": self._first("relation")}, density=0.1 * causal)
 
-    def _sizes(self, dice: Random, length: int, backward: float) -> Row:
-        """Pins for a long row: the cheapest sizes that still have several sequences, groups or wide heads."""
-        pins = {
-            "length": self._length(length),
-            "batch": self._first("batch", pick(dice, (1, 2))),
-            "heads": self._first("heads", pick(dice, ((1, 1), (2, 2), (2, 1), (4, 2), (4, 2))), (1, 1)),
-            "pass": self._backward if dice.random() < backward else "fwd",
-            "probe": None,
-        }
-        dims = pick(dice, ((16, 16), (32, 32), (64, 64), (64, 64), (128, 128), (128, 128), (80, 80), None))
-        if self._takes("dims", dims):
-            pins["dims"] = dims
-        if self.factors["dtype"].members == ["fp8"]:
-            pins["pass"] = "fwd"
-        return pins
-
     def _wide(self) -> Iterator[Row]:
-        groups = any(heads != kv_heads for heads, kv_heads in self.factors["heads"].members)
-        heads = [(32, 8), (12, 12), (16, 1), (28, 4), (33, 33), (71, 1), (40, 8), (130, 2), (16, 16), (300, 300)]
-        sizes: list[Row] = [{"heads": pair} for pair in heads if groups or pair[0] == pair[1]]
+        heads = [(32, 8), (16, 1), (28, 4), (33, 33), (71, 1), (130, 2), (300, 300)]
+        sizes: list[Row] = [{"heads": pair} for pair in heads if self._groups or pair[0] == pair[1]]
         lengths = itertools.cycle(self._length(length) for length in (9, 33, 17))
-        for size in (*sizes, *({"batch": batch} for batch in (8, 9, 17, 33, 130, 300))):
+        for size in (*sizes, *({"batch": batch} for batch in (8, 17, 33, 130, 300))):
             for pass_ in self.factors["pass"].members:
                 yield self._row({**size, "length": next(lengths), "pass": pass_, "probe": None})
 
@@ -161,53 +199,32 @@ class Planner:
             pins = {"dropout": 0.3, "probe": None, "family": "gaussian", "dims": dims, "shorter": dims[1]}
             yield self._row({**pins, "length": self._length(300), "relation": relation}, room=4, density=0)
 
-    def _lopsided(self, lengths: Sequence[int], relations: Sequence[str], pins: Sequence[Row]) -> Iterator[Row]:
-        """Rows with one long side: crossed ones at `lengths`, then plain ones with `pins`."""
-        taken = [relation for relation in relations if self._takes("relation", relation)]
-        if not taken:
-            return
-        # A whole tile is for kernels that take nothing less.
-        taken = taken[:-1] or taken
-        families = itertools.cycle(self.factors["family"].members)
-
-        def shorter(relation: str, most: int) -> Row:
-            return {"relation": relation, "shorter": 128 if relation.startswith("tile") else most}
-
-        def crossed(length: int, family: str, dice: Random) -> Row:
-            sizes = {"length": self._length(length), "probe": None} if length > 1100 else self._sizes(dice, length, 0.4)
-            return sizes | shorter(pick(dice, taken), 40) | {"family": family}
-
-        crossing = [functools.partial(crossed, length, next(families)) for length in lengths]
-        yield from self.design.spread(crossing, 1.5 * self._usual)
-        for more, relation in zip(pins, itertools.cycle(taken)):
-            row = {**more, **shorter(relation, 12), "length": self._length(more["length"]), "probe": None}
-            yield self._row(row, room=2.5, density=0)
+    def _one_long_side(self, relations: Sequence[str], wishes: Sequence[Row]) -> Iterator[Row]:
+        for wish, relation in zip(wishes, itertools.cycle(self._relations(relations))):
+            pins = {**wish, **_lopsided(relation, 12), "length": self._length(wish["length"]), "probe": None}
+            yield self._row({**pins, "least": 6}, room=2.5, density=0)
 
     def _many_keys(self) -> Iterator[Row]:
-        lengths = [*(300, 515, 600, 777, 1024, 1025, 1100) * 4, *(1536, 2048, 2049, 2500) * 4, *(4096, 4097, 5000) * 3]
-        lengths += [8191, 8192, 8200, 16385]
         pins: list[Row] = []
         for dtype in self.factors["dtype"].members:
             families = ("same-sign", "gaussian", "sink", "flat")
             pins += [{"length": 8192 + 64, "family": family, "dtype": dtype, "pass": "fwd"} for family in families]
         for family, dtype in (("coherent", "bf16"), ("coherent", "fp16"), ("gaussian", "fp32"), ("edges", "bf16")):
             pins += [{"length": 8200, "family": family, "dtype": self._first("dtype", dtype), "pass": self._backward}]
+        pins += [{"length": 4100, "family": family, "pass": "fwd"} for family in self.factors["family"].members]
         for length, family, dtype in ((33000, "edges", "fp32"), (70001, "same-sign", "bf16"), (70001, "flat", "fp16")):
             pins += [{"length": length, "family": family, "dtype": self._first("dtype", dtype), "pass": "fwd"}]
         for more in pins:
             more |= self._smallest(32)
-        return self._lopsided(lengths, _FEW_QUERIES, pins)
+        return self._one_long_side(_FEW_QUERIES, pins)
 
     def _many_queries(self) -> Iterator[Row]:
-        lengths = [*(600, 1024, 1025, 1300) * 3, *(2048, 2049) * 2, 4097, 4100]
-        pins: list[Row] = []
-        for dtype, family in itertools.product(self.factors["dtype"].members, ("coherent", "gaussian")):
-            length = 8200 if family == "coherent" else 4200
-            pins += [{"length": length, "family": family, "dtype": dtype, "pass": self._backward}]
-        pins += [{"length": 66000, "family": "gaussian", "pass": self._backward if self.on_gpu else "fwd"}]
-        for more in pins:
-            more |= {**self._smallest(16), "causal": self._first("causal", False)}
-        return self._lopsided(lengths, _FEW_KEYS, pins)
+        """dK and dV are sums over all of them."""
+        wishes = [(4200, "gaussian", dtype) for dtype in self.factors["dtype"].members]
+        wishes += [(8200, "coherent", "fp32"), (16500, "coherent", "fp16"), (66000, "coherent", "bf16")]
+        fixed = {**self._smallest(16), "causal": self._first("causal"), "pass": self._backward}
+        pins = [{"length": n, "family": family, "dtype": self._first("dtype", dtype)} for n, family, dtype in wishes]
+        return self._one_long_side(_FEW_KEYS, [fixed | more for more in pins])
 
     def _smallest(self, least_dim: int) -> Row:
         dims = min(self.factors["dims"].members, key=lambda dims: (dims[0] != dims[1], dims[0] < least_dim, dims))
@@ -216,16 +233,6 @@ class Planner:
 
     def _long(self) -> Iterator[Row]:
         causal, grouped = self._first("causal", True), self._first("heads", (2, 1))
-        square = [name for name in ("equal", "equal", "fewer queries", "fewer keys") if self._takes("relation", name)]
-
-        def crossed(length: int, dice: Random) -> Row:
-            pins = {"relation": pick(dice, square or [self._first("relation")]), "least": length * 3 // 4}
-            pins |= {"family": pick(dice, ("gaussian", "gaussian", "edges", "peaked", "rising", "negative"))}
-            return pins | self._sizes(dice, length, 0.7)
-
-        lengths = [*(130, 160, 192, 200) * 3, *(256, 257, 272, 300) * 4, *(512, 515, 530, 576) * 2]
-        lengths += (1024, 1025, 1100, 1500, 2048, 2050) * 4 * self.on_gpu
-        yield from self.design.spread([functools.partial(crossed, length) for length in lengths], self._usual)
         wishes: list[Row] = [
             {"length": 1030, "causal": causal, "pass": self._backward, "heads": grouped, "dims": self._first("dims")},
             {"length": 1024, "causal": self._first("causal"), "pass": "fwd", "batch": self._first("batch")},
@@ -277,3 +284,7 @@ class Planner:
                 yield row
             elif count > 65535:
                 self.notes.append(f"Not run: {pass_} with {axis} over 65,535, too large at the sizes that it takes.")
+
+
+def _lopsided(relation: str, shorter: int) -> Row:
+    return {"relation": relation, "shorter": 128 if relation.startswith("tile") else shorter}

@@ -137,6 +137,7 @@ class Session:
 
     def _stand_in(self, section: Section, row: Row) -> Generator[Step, None, None]:
         """Take back one option after another, likeliest culprit first, until the kernel takes the row."""
+        most_work = max(2 * work_of(row), _LARGE_WORK)
         for _ in range(_STAND_INS):
             odd = [name for name in self._design.factors if row[name] != self._anchor[name]]
             free = [name for name in odd if name not in section.keeps and name != "family"]
@@ -151,7 +152,7 @@ class Session:
             row = row | {name: self._anchor[name] for name in names}
             if clashes(row):
                 row |= {name: self._anchor[name] for name in ("dout", "probe")}
-            if work_of(row) > 4 * max(map(work_of, section.rows)) or clashes(row):
+            if work_of(row) > most_work or clashes(row):
                 return
             if (yield from self._try(row)).status != "unsupported":
                 return

@@ -13,8 +13,8 @@ from attnbench.suites.verify.rows import pick, work_of
 # Where a kernel that declines the plainest case is likely to differ.
 _USUAL_NEEDS: dict[str, tuple[Any, ...]] = {
     "dtype": ("fp16", "fp32", "fp8"),
-    "dims": ((128, 128), (32, 32), (192, 128), (576, 512)),
-    "length": (128, 256),
+    "dims": ((128, 128), (32, 32), (16, 16), (192, 128), (576, 512)),
+    "length": (128, 256, 16),
     "causal": (True,),
     "relation": ("one query",),
     "heads": ((8, 2), (1, 1)),

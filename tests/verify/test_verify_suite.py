@@ -14,10 +14,10 @@ from attnbench.suites.verify import findings
 from attnbench.suites.verify.attempts import Attempts
 from attnbench.suites.verify.baseline import Baseline, compare
 from attnbench.suites.verify.cases import conformance_cases
-from attnbench.suites.verify.covering import traits_of
 from attnbench.suites.verify.factors import factors_for
 from attnbench.suites.verify.sections import Planner
 from attnbench.suites.verify.session import Session
+from attnbench.suites.verify.triples import conditions_of
 
 PLAIN = ("causal", "scale", *IMPLICIT_FEATURES)
 
@@ -39,17 +39,19 @@ def passed(results):
 
 
 @pytest.mark.parametrize("device_type", ["cpu", "cuda"])
-def test_every_pair_of_levels_and_most_triples_of_traits_meet(device_type):
+def test_every_pair_of_levels_and_most_triples_of_conditions_meet(device_type):
     info = info_of(FEATURES)
     planner = Planner(info, device_type, factors_for(info, device_type, None))
     rows = [row for section in planner.sections() for row in section.rows]
     assert set(planner.design.possible_pairs()) <= {pair for row in rows for pair in planner.design.pairs_of(row)}
-    traits = [traits_of(row) for row in rows]
-    met = possible = 0
-    for names in itertools.combinations(traits[0], 3):
-        met += len({tuple(one[name] for name in names) for one in traits})
-        possible += len(list(itertools.product(*({one[name] for one in traits} for name in names))))
-    assert met / possible > 0.93
+    # Out of the triples that another sample of rows shows to be possible.
+    met, possible = (triples_in(some) for some in (rows, planner.design.pool(150, lambda dice: {})))
+    assert len(met & possible) / len(possible) > 0.95
+
+
+def triples_in(rows):
+    conditions = [sorted(map(str, conditions_of(row))) for row in rows]
+    return {triple for one in conditions for triple in itertools.combinations(one, 3)}
 
 
 def test_a_gpu_gets_few_variants_to_compile():
@@ -82,7 +84,7 @@ def test_a_picky_kernel_is_crossed_on_what_it_takes():
 
     results, _ = run(takes)
     taken = passed(results)
-    assert len(taken) > 500
+    assert len(taken) > 400
     wanted = ("causal", "scale", "gqa", "backward")
     assert len({tuple(name in case.features for name in wanted) for case in taken}) == 16
     assert max(case.problem.seq_k for case in taken) > 65535
