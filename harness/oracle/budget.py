@@ -69,48 +69,57 @@ def underflow(matrix: Tensor, step: Tensor | float, operand: Tensor) -> Tensor:
 
 
 def forward_budget(block: Block, exact: Forward, rounding: Rounding) -> ForwardBudget:
-    heads, weights, keys = block.heads, exact.weights, block.keys
-    values, scale = heads.values, heads.problem.softmax_scale
-    product_error = dot_error(block.q, heads.k_abs[:, keys], (values.q, values.k), scale, exact.products, rounding)
+    heads, weights, values = block.heads, exact.weights, block.heads.values
+    k_abs, scale = heads.k_abs[:, block.keys], heads.problem.softmax_scale
+    product_error = dot_error(block.q, k_abs, (values.q, values.k), scale, exact.products, rounding)
     shift, lse_shift = _weight_shift(exact, _score_error(block, exact, product_error, rounding))
-    sum_shift = shift.sum(-1, keepdim=True)
-    lse_size = exact.lse.abs().nan_to_num_(posinf=0.0)
-    if exact.sink_weight is not None:
-        sum_shift += exact.sink_weight * rounding.lse * (lse_size + 1)
-
     tied = tied_weights(exact.depth, rounding.weight).sqrt_()
-    spread = torch.add(shift, weights, alpha=rounding.weight)
-    if rounding.underflows:
-        step = rounding.weight_tiny * _largest_weight(exact, rounding)
-        # An fp16 kernel that divides by the sum first rounds to a coarser grid.
-        spread += weights.clamp(
-            max=step / 2 if rounding.weight_tiny > rounding.result_tiny else rounding.weight_tiny / 2
-        )  # type: ignore[arg-type]
-    spread.mul_(tied)
+    step = rounding.weight_tiny * _largest_weight(exact, rounding) if rounding.underflows else None
+    spread = _weight_error(weights, shift, step, rounding).mul_(tied)
     if exact.addend is not None:
         # Copies of a key share the error of their product, though a bias sets their scores apart.
         spread = spread.maximum(shift * copies(block.k).sqrt_()[:, None])
     variance = spread.square()
 
-    size, used, of_sum = exact.out.abs(), exact.as_if_kept(weights), rounding.of_sum(block.width)
-    noise = (exact.as_if_kept(exact.as_if_kept(variance)) @ heads.v_squared[:, keys]).sqrt_()
-    noise.add_(size, alpha=2 * rounding.result)
-    lean = (used @ heads.v_abs[:, keys]).mul_(of_sum).addcmul_(size, sum_shift).add_(rounding.result_tiny)
-    if rounding.weight > rounding.result:
-        lean.add_(size, alpha=rounding.weight / 4 + rounding.operand)
-    if rounding.operand:
-        v_error = narrowed(block.v, values.v, rounding) * copies(block.v)[..., None]
-        noise.add_((used.square() @ v_error).sqrt_(), alpha=rounding.operand)
-
+    # The relative error that the sum of the weights has if all of theirs go one way.
+    sum_lean, lse_size = shift.sum(-1, keepdim=True), exact.lse.abs().nan_to_num_(posinf=0.0)
+    if exact.sink_weight is not None:
+        sum_lean += exact.sink_weight * rounding.lse * (lse_size + 1)
+    if step is not None:
+        subnormal = weights <= step / (2 * rounding.weight)
+        sum_lean += weights.clamp(max=step).mul_(subnormal).sum(-1, keepdim=True)
     # The sum may be one of rounded weights, from an exponential that is good to a sixteenth of their rounding.
     lse_noise = variance.sum(-1, keepdim=True).sqrt_().add_(lse_size, alpha=rounding.lse)
-    lse_lean = sum_shift + lse_shift + (of_sum + rounding.weight / 16 + rounding.operand + rounding.score)
-    if rounding.underflows:
-        lost = weights.clamp(max=step).masked_fill_(weights > step / (2 * rounding.weight), 0).sum(-1, keepdim=True)
-        lse_lean += lost
-        lean.add_(underflow(used, step, block.v)).addcmul_(size, lost)
-    out, lse = Estimate(exact.out, noise, lean), Estimate(exact.lse, lse_noise, lse_lean)
+    lse_floor = rounding.of_sum(block.width) + rounding.weight / 16 + rounding.operand + rounding.score
+    lse = Estimate(exact.lse, lse_noise, sum_lean + lse_shift + lse_floor)
+    out = _output(block, exact, variance, sum_lean, step, rounding)
     return ForwardBudget(out, lse, shift, tied, spread, product_error)
+
+
+def _weight_error(weights: Tensor, shift: Tensor, step: Tensor | None, rounding: Rounding) -> Tensor:
+    error = torch.add(shift, weights, alpha=rounding.weight)
+    if step is None:
+        return error
+    if rounding.weight > rounding.result:
+        return error.add_(weights.minimum(step / 2))
+    # An fp16 kernel may divide by the sum before it rounds, which makes the steps coarser.
+    return error.add_(weights.clamp(max=rounding.weight_tiny / 2))
+
+
+def _output(
+    block: Block, exact: Forward, variance: Tensor, sum_lean: Tensor, step: Tensor | None, rounding: Rounding
+) -> Estimate:
+    heads, size, used = block.heads, exact.out.abs(), exact.as_if_kept(exact.weights)
+    noise = (exact.as_if_kept(exact.as_if_kept(variance)) @ heads.v_squared[:, block.keys]).sqrt_()
+    noise.add_(size, alpha=2 * rounding.result)
+    lean = (used @ heads.v_abs[:, block.keys]).mul_(rounding.of_sum(block.width))
+    lean.addcmul_(size, sum_lean + rounding.narrowing_lean).add_(rounding.result_tiny)
+    if rounding.operand:
+        v_error = narrowed(block.v, heads.values.v, rounding) * copies(block.v)[..., None]
+        noise.add_((used.square() @ v_error).sqrt_(), alpha=rounding.operand)
+    if step is not None:
+        lean += underflow(used, step, block.v)
+    return Estimate(exact.out, noise, lean)
 
 
 def _score_error(block: Block, exact: Forward, product_error: Tensor, rounding: Rounding) -> Tensor:

@@ -55,5 +55,5 @@ def _recurrence(problem: Problem, values: Values, out: Tally, rounding: Rounding
     below = (depth - least).scatter_(-1, top, math.inf).masked_fill_(depth > 100, math.inf)
     shares = (-below).softmax(-1).nan_to_num_(0.0)
     bins = below.clamp_(max=100).mul_(4 / rounding.weight).long()
-    mass = torch.bincount(bins.flatten(), shares.flatten())
+    mass = torch.bincount(bins.flatten().cpu(), shares.flatten().cpu())
     return float((torch.linalg.vector_norm(mass) / mass.sum()).nan_to_num(1.0))

@@ -28,7 +28,8 @@ class Rules:
 
     def distance(self, block: Block) -> Tensor:
         heads = block.heads
-        return (heads.problem.diagonal(block.rows, heads.q_len, heads.k_len)[..., None] - block.columns).abs()
+        diagonal: Tensor = heads.problem.diagonal(block.rows, heads.q_len, heads.k_len)
+        return (diagonal[..., None] - block.columns).abs()
 
     def addend(self, block: Block) -> Tensor | None:
         """The bias and ALiBi together."""

@@ -72,7 +72,7 @@ class _Examination:
     def visit(self, selection: Selection) -> None:
         problem, whole = self.problem, selection.rows is None
         by_key = [name for name in ("dk", "dv") if whole and name in self.results]
-        shared = {
+        shared: dict[str, Sum] = {
             name: Sum.zeros(tuple(self.results[name].shape), self.device)
             for name in ("dbias", "dsinks")
             if whole and name in self.results
@@ -81,7 +81,7 @@ class _Examination:
         pending: dict[str, list[Tensor]] = {}
         for numbers, row_blocks in pieces(problem, selection, self.device.type):
             heads = Heads(problem, self.values, numbers)
-            sums = {
+            sums: dict[str, Sum] = {
                 name: Sum.zeros(tuple((heads.k if name == "dk" else heads.v).shape), self.device) for name in by_key
             }
             ranks, aligned = {"out": effective_rank(heads.v)}, None
@@ -128,8 +128,9 @@ class _Examination:
                 if name == "dsinks":
                     into.index_add_(0, heads.head, addend)
                 elif name == "dbias":
-                    index = (heads.sequence[:, None], heads.head[:, None], block.rows)
-                    index = tuple(axis % size for axis, size in zip(index, into.shape, strict=False))  # type: ignore[assignment]
+                    axes = (heads.sequence[:, None], heads.head[:, None], block.rows)
+                    # The remainder sends every index of a broadcast axis to 0.
+                    index = tuple(axis % size for axis, size in zip(axes, into.shape, strict=False))
                     into[..., block.keys].index_put_(index, addend, accumulate=True)
                 else:
                     into[:, block.keys] += addend

@@ -41,9 +41,7 @@ class Sum:
         size = exact.abs()
         noise = self.variance.sqrt().mul_(abs(scale)).add_(size, alpha=2 * rounding.result)
         lean = (self.lean * abs(scale)).add_(rounding.result_tiny * max(1.0, abs(scale)))
-        if rounding.weight > rounding.result:
-            lean.add_(size, alpha=rounding.weight / 4 + rounding.operand)
-        return Estimate(exact, noise, lean)
+        return Estimate(exact, noise, lean.add_(size, alpha=rounding.narrowing_lean))
 
 
 class GradientBudget:
@@ -105,7 +103,7 @@ class GradientBudget:
     def _may_be_maximum(self, weights: Tensor) -> Tensor:
         """1 for weights that a running maximum may rest on, and less for those that can lead only smaller ones."""
         largest = self.exact.weights.amax(-1, keepdim=True)
-        return (weights * (_LONGEST_LAG / largest)).nan_to_num_(0.0).clamp_(max=1)
+        return (weights / largest).mul_(_LONGEST_LAG).nan_to_num_(0.0).clamp_(max=1)
 
     def _through_cap(self, matrix: Tensor) -> Tensor:
         return matrix if self.grad.cap_slope is None else matrix * self.grad.cap_slope

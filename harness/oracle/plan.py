@@ -81,4 +81,6 @@ def pieces(problem: Problem, selection: Selection, device_type: str) -> Iterator
             rows = np.broadcast_to(np.arange(count), (len(heads), count))
         else:
             rows = selection.rows[start : start + together]
-        yield heads, [rows[:, top : top + height] for top in range(0, count, height)]
+        longest = lengths_of(problem, heads // problem.heads)[0].max()
+        blocks = (rows[:, top : top + height] for top in range(0, count, height))
+        yield heads, [block for number, block in enumerate(blocks) if number == 0 or block[:, 0].min() < longest]

@@ -179,6 +179,12 @@ def _narrow_scores(right: Rival) -> Iterator[Rival]:
             rival = right.but(f"scores are rounded to {word}", wrong.RoundedScores(dtype, before, after))
             # A score near the midpoint of two numbers rounds either way, and that spoils its row.
             yield replace(rival, rounding={"normalised": True}, share=0.9)
+    problem, q = right.problem, right.values.q
+    if q.element_size() == 2:
+        cause = f"Q is rounded to {problem.dtype} after it is scaled"
+        for base in (1.0, math.log2(math.e)):
+            scaled = (q.float() * (problem.softmax_scale * base)).to(q.dtype)
+            yield replace(right.given(cause, q=scaled).but(cause, scale=1 / base), share=0.9)
 
 
 def _gradients(right: Rival, name: str) -> Iterator[Rival]:

@@ -53,6 +53,11 @@ class Rounding:
         """Whether all that shows in a result is 16-bit rounding to nearest."""
         return self.weight == self.result > FP32_EPSILON and not self.score
 
+    @property
+    def narrowing_lean(self) -> float:
+        """How far a result may lean, relative to itself, when its factors are narrower than it is."""
+        return self.weight / 4 + self.operand if self.weight > self.result else 0.0
+
     def of_sum(self, terms: int) -> float:
         """The error of an fp32 sum, relative to the sum of its terms' magnitudes."""
         # Tensor cores truncate once in 16 terms. Only fp32 results are fine enough to show it.

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -89,9 +90,9 @@ class Tally:
 
     def _leaning(self, got: Tensor, estimate: Estimate, budget: Tensor, unit: float) -> tuple[Tensor, ...]:
         exact = estimate.exact
-        # Zeros don't round: their phase of -1 falls outside the histogram.
-        phase = torch.frexp(exact).mantissa.abs_().div_(unit).frac_().masked_fill_(exact == 0, -1)
-        self.phases.append(phase.histc(_PHASES, 0, 1))
+        phase = torch.frexp(exact).mantissa.abs_().div_(unit).frac_().mul_(_PHASES).to(torch.uint8)
+        # Zeros don't round. histc would be shorter, but fails on a GPU when torch is set to be deterministic.
+        self.phases.append(phase.masked_fill_(exact == 0, _PHASES).flatten().bincount(minlength=_PHASES)[:_PHASES])
         sign = exact.sign().div_(budget)
         parts = ((got - exact).mul_(sign), sign.abs().mul_(estimate.lean), sign * exact)
         return tuple(part.mean(-1, keepdim=True) for part in parts)
@@ -109,7 +110,8 @@ class Tally:
     def rows(self) -> Rows:
         """Read this once everything has been added."""
         heads = np.concatenate([numbers.repeat(rows.shape[1]) for numbers, rows, _ in self._places])
-        rows, real = (_gather([place[part].flatten() for place in self._places]) for part in (1, 2))  # type: ignore[attr-defined]
+        rows = _gather([rows.flatten() for _, rows, _ in self._places])
+        real = _gather([real.flatten() for _, _, real in self._places])
         figures = _gather([figures.flatten(0, 1) for figures in self._figures])
         if not real.all():
             heads, rows, figures = heads[real], rows[real], figures[real]
@@ -134,5 +136,5 @@ class Tally:
         return float((np.sqrt(error / budget) / limit).max(initial=0))
 
 
-def _gather(parts: list[Tensor]) -> NDArray[np.generic]:
+def _gather(parts: list[Tensor]) -> NDArray[Any]:
     return (parts[0] if len(parts) == 1 else torch.cat(parts)).cpu().numpy()

@@ -96,7 +96,7 @@ class OtherDistance(Rules):
     def distance(self, block: Block) -> Tensor:
         heads, problem = block.heads, block.heads.problem
         diagonal = (flipped(problem) if self.other_corner else problem).diagonal(block.rows, heads.q_len, heads.k_len)
-        signed = diagonal[..., None] - block.columns
+        signed: Tensor = diagonal[..., None] - block.columns
         return signed.abs() if self.other_corner else signed
 
 

@@ -146,6 +146,7 @@ FAULTS = {
     ),
     "scores are rounded to bf16": ({"dtype": "bf16", "scale": 2.0}, with_scores(lambda v: scores_of(v, 2).bfloat16())),
     "scores are rounded to fp16": ({"dtype": "fp32"}, with_scores(lambda v: scores_of(v).half())),
+    "Q is rounded to fp16 after it is scaled": ({"scale": 2.3}, calling(q=lambda v: v.q * 2.3, softmax_scale=1.0)),
     "out is rounded to bf16": ({"dtype": "fp32"}, changing("out", lambda out: out.bfloat16().float())),
     "out is 1.25 times its right value": ({"dtype": "fp32"}, changing("out", lambda out: out * 1.25)),
     "LSE is base 2": (CAUSAL, changing("lse", lambda lse: lse / LN2)),
