@@ -34,10 +34,7 @@ def build_app() -> typer.Typer:
     )
     app.callback()(lambda: None)
     for name, module in _COMMANDS.items():
-        try:
-            app.command(name)(with_flag_groups(import_module(f"attnbench.cli.{module}").command))
-        except ModuleNotFoundError:  # TEMPORARY: until every command exists
-            continue
+        app.command(name)(with_flag_groups(import_module(f"attnbench.cli.{module}").command))
     return app
 
 
