@@ -5,17 +5,38 @@ import functools
 import hashlib
 import os
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
+from typing import Protocol
 
 from cuda.bindings import nvrtc
 
-from attnbench.impls.tensorized.instructions import widths_header
-from attnbench.impls.tensorized.variant import PANEL_COLUMNS, Variant
 
-_MAIN = "forward.cu"
-_OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++17", b"--ptxas-options=--verbose")
+class Buildable(Protocol):
+    """One variant of a kernel. It must be frozen and hashable."""
+
+    @property
+    def package(self) -> str:
+        """The files in its cuda/ folder are added to the shared headers."""
+
+    @property
+    def main(self) -> str:
+        """The name of the .cu file."""
+
+    @property
+    def architecture(self) -> str:
+        """Such as sm_90a."""
+
+    @property
+    def shared_bytes(self) -> int:
+        """The dynamic shared memory of one block."""
+
+    def headers(self) -> dict[str, str]:
+        """Generated files, by name."""
+
+    def __hash__(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -25,32 +46,38 @@ class Build:
     """The compiler's report of registers, spills and serialised products."""
 
 
+def config_header(settings: Mapping[str, int]) -> str:
+    """A macro for each setting, of the same name in capitals."""
+    return "".join(f"#define {name.upper()} {int(value)}\n" for name, value in settings.items())
+
+
 @functools.cache
-def _shipped_sources() -> dict[str, str]:
-    files = (resources.files(__package__) / "cuda").iterdir()
-    return {file.name: file.read_text(encoding="utf-8") for file in files if file.name.endswith((".cu", ".cuh"))}
+def _shipped(package: str, suffix: str) -> dict[str, str]:
+    files = (resources.files(package) / "cuda").iterdir()
+    return {file.name: file.read_text(encoding="utf-8") for file in files if file.name.endswith(suffix)}
 
 
-def sources(variant: Variant) -> dict[str, str]:
-    widths = {variant.block_keys, variant.dim, PANEL_COLUMNS + 8, variant.dim - PANEL_COLUMNS, 8, variant.dim + 8}
-    return _shipped_sources() | {
-        "config.cuh": "".join(f"#define {name} {value}\n" for name, value in variant.macros().items()),
-        "widths.cuh": widths_header((width for width in widths if 0 < width <= 256), bf16=variant.bf16),
-    }
+def sources(variant: Buildable) -> dict[str, str]:
+    main = {variant.main: _shipped(variant.package, ".cu")[variant.main]}
+    return _shipped(__package__, ".cuh") | _shipped(variant.package, ".cuh") | main | variant.headers()
 
 
-def compile_sources(files: dict[str, str]) -> Build:
+def _options(variant: Buildable) -> list[bytes]:
+    return [f"--gpu-architecture={variant.architecture}".encode(), b"--std=c++17", b"--ptxas-options=--verbose"]
+
+
+def _compile(main: str, files: dict[str, str], options: list[bytes]) -> Build:
     names, texts = [name.encode() for name in files], [text.encode() for text in files.values()]
-    status, program = nvrtc.nvrtcCreateProgram(files[_MAIN].encode(), _MAIN.encode(), len(files), texts, names)
+    status, program = nvrtc.nvrtcCreateProgram(files[main].encode(), main.encode(), len(files), texts, names)
     if status:
         raise RuntimeError(f"NVRTC could not create a program: {status.name}")
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), list(_OPTIONS))
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         report = log.rstrip(b"\0").decode(errors="replace")
         if status:
-            raise RuntimeError(f"NVRTC could not compile tensorized: {status.name}\n{report}")
+            raise RuntimeError(f"NVRTC could not compile {main}: {status.name}\n{report}")
         cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
         return Build(bytes(cubin), report)
@@ -87,11 +114,11 @@ def _write(entry: Path, built: Build) -> None:
             draft.replace(entry)
 
 
-def build(variant: Variant) -> Build:
-    files = sources(variant)
-    key = hashlib.sha256(repr((sorted(files.items()), _OPTIONS, nvrtc.nvrtcVersion()[1:])).encode())
+def build(variant: Buildable) -> Build:
+    files, options = sources(variant), _options(variant)
+    key = hashlib.sha256(repr((sorted(files.items()), options, nvrtc.nvrtcVersion()[1:])).encode())
     entry = cache_folder() / f"{key.hexdigest()}.bin"
     if (built := _read(entry)) is None:
-        built = compile_sources(files)
+        built = _compile(variant.main, files, options)
         _write(entry, built)
     return built

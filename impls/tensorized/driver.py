@@ -7,8 +7,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from attnbench.impls.tensorized.build import build
-from attnbench.impls.tensorized.variant import Variant
+from attnbench.impls.tensorized.build import Buildable, build
 
 
 def checked(reply: tuple[Any, ...]) -> Any:
@@ -26,10 +25,15 @@ def primary_context(device_index: int) -> Any:
 
 
 @functools.cache
-def load_kernel(variant: Variant, device_index: int) -> Any:
+def _load_module(variant: Buildable, device_index: int) -> Any:
+    """A module belongs to one device's context."""
+    return checked(cu.cuModuleLoadData(build(variant).cubin))
+
+
+@functools.cache
+def load_kernel(variant: Buildable, device_index: int, name: str) -> Any:
     """The device's context must be current."""
-    module = checked(cu.cuModuleLoadData(build(variant).cubin))
-    kernel = checked(cu.cuModuleGetFunction(module, b"tensorized_forward"))
+    kernel = checked(cu.cuModuleGetFunction(_load_module(variant, device_index), name.encode()))
     limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(cu.cuFuncSetAttribute(kernel, limit, variant.shared_bytes))
     return kernel

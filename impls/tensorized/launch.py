@@ -102,7 +102,7 @@ class Launch:
             tickets = _tickets(self._device, stream) if self._draws_tickets else None
             with self._lock:
                 if self._kernel is None:
-                    self._kernel = load_kernel(self._variant, self._device.index)
+                    self._kernel = load_kernel(self._variant, self._device.index, "tensorized_forward")
                 for tensor_map, address in zip(self._maps, (q, k, v, out), strict=True):
                     if tensor_map.address != address:
                         tensor_map.point_at(address)

@@ -1,6 +1,10 @@
 """The compile-time switches of the forward kernel."""
 
 from dataclasses import asdict, dataclass
+from typing import ClassVar
+
+from attnbench.impls.tensorized.build import config_header
+from attnbench.impls.tensorized.instructions import widths_header
 
 MAX_SHARED_BYTES = 227 * 1024
 PANEL_COLUMNS = 64
@@ -9,6 +13,10 @@ PANEL_COLUMNS = 64
 @dataclass(frozen=True, kw_only=True)
 class Variant:
     """One build of the kernel. Each field becomes a macro of the same name, in capitals."""
+
+    package: ClassVar[str] = __package__
+    main: ClassVar[str] = "forward.cu"
+    architecture: ClassVar[str] = "sm_90a"
 
     # What it computes.
     dim: int
@@ -61,7 +69,11 @@ class Variant:
         ones_rows = 16 + (self.block_keys * self.v_stages if self.row_sum == 3 else 0)
         return 128 * (panels * (query_rows + key_rows) + ones_rows) + 1024
 
-    def macros(self) -> dict[str, int]:
+    def headers(self) -> dict[str, str]:
         producer, consumer = {2: (24, 240), 3: (32, 160)}[self.warpgroups]
         derived = {"shared_bytes": self.shared_bytes, "producer_registers": producer, "consumer_registers": consumer}
-        return {name.upper(): int(value) for name, value in (asdict(self) | derived).items()}
+        widths = {self.block_keys, self.dim, PANEL_COLUMNS + 8, self.dim - PANEL_COLUMNS, 8, self.dim + 8}
+        return {
+            "config.cuh": config_header(asdict(self) | derived),
+            "widths.cuh": widths_header((width for width in widths if 0 < width <= 256), bf16=self.bf16),
+        }
