@@ -1,0 +1,1 @@
+"""Attention over a KV cache, for a few queries at a time."""

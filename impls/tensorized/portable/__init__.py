@@ -1,0 +1,1 @@
+"""The forward pass for any GPU from sm_80 on."""
