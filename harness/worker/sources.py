@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import sysconfig
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ _SOURCE = re.compile(r"\.(py|so[.\d]*|dylib|cuh?|c|cc|cpp|h|hpp|inl|ptx|cubin|fa
 # Compilers' output follows from the sources, and comes and goes.
 _GENERATED = re.compile(r"/(\.cache|\.triton|torchinductor_[^/]*|flash_attention_cute_dsl_cache)/|^/(proc|sys|dev)/")
 _HASHED_UP_TO = 64 << 20
+_CACHES_BYTECODE = not sys.dont_write_bytecode
 
 _report: Callable[[str, str], None] | None = None
 _seen: set[str] = set()
@@ -46,8 +48,6 @@ def watch() -> None:
     torch = Path(sys.modules["torch"].__path__[0])
     _versioned = (f"{torch}/", f"{torch.parent}/nvidia/", f"{torch.parent}/sympy/")
     _seen.update(_mapped_files())
-    # Fresh bytecode could hide an edit that keeps a file's size within one second.
-    sys.dont_write_bytecode = True
     sys.addaudithook(_audit)
 
 
@@ -73,10 +73,20 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
                 _note(importlib.util.source_from_cache(path))
         else:
             _note(path)
+            if path.endswith(".py") and _CACHES_BYTECODE:
+                sys.dont_write_bytecode = _was_just_saved(path)
     elif event == "import" and arguments[1]:
         _note(str(arguments[1]))
     elif event == "ctypes.dlopen" and "/" in str(arguments[0]):
         _note(str(Path(os.fsdecode(arguments[0])).absolute()))
+
+
+def _was_just_saved(path: str) -> bool:
+    """Bytecode records its source's time in whole seconds, so it could hide another edit within the same one."""
+    try:
+        return time.time() - Path(path).stat().st_mtime < 2
+    except OSError:
+        return True
 
 
 def _note(path: str) -> None:
