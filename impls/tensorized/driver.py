@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from cuda.bindings import driver as cu
 
 from attnbench.impls.tensorized.build import Buildable, build
@@ -15,6 +16,14 @@ def checked(reply: tuple[Any, ...]) -> Any:
     if reply[0]:
         raise RuntimeError(f"tensorized: the CUDA driver reported {reply[0].name}")
     return reply[-1]
+
+
+def require_hopper(device: torch.device) -> None:
+    if device.type != "cuda":
+        raise NotImplementedError(f"tensorized needs a Hopper GPU (H100 or H200), but q is on {device}")
+    if torch.cuda.get_device_capability(device) != (9, 0):
+        name = torch.cuda.get_device_name(device)
+        raise NotImplementedError(f"tensorized needs a Hopper GPU (H100 or H200), but {device} is {name}")
 
 
 @functools.cache

@@ -4,33 +4,25 @@ import ctypes
 import math
 import struct
 import threading
-from collections.abc import Sequence
 
 import torch
 from cuda.bindings import driver as cu
 
-from attnbench.impls.tensorized.driver import checked, encode_tensor_map, load_kernel, primary_context
-from attnbench.impls.tensorized.request import Call, Layout, Request
-from attnbench.impls.tensorized.variant import PANEL_COLUMNS, Variant
+from attnbench.impls.tensorized.driver import checked, load_kernel, primary_context
+from attnbench.impls.tensorized.request import Call, Request
+from attnbench.impls.tensorized.tensor_map import MAP_BYTES, TensorMap
+from attnbench.impls.tensorized.variant import Variant
 
 SECTION_BYTES = 8 * 2**20
 """The keys and values that are worked on at a time. They must stay in L2 beside the queries and the output."""
 
 # Params in cuda/problem.cuh: four tensor maps, six pointers and the scalars, padded to the maps' alignment.
-_MAP_BYTES = 128
 _POINTERS = struct.Struct("6Q")
 _SCALARS = struct.Struct("10i2f")
-_PARAMS_BYTES = 5 * _MAP_BYTES
+_PARAMS_BYTES = 5 * MAP_BYTES
 _LOG2_E = math.log2(math.e)
 
 _stream_tickets: dict[tuple[int, int], torch.Tensor] = {}
-
-
-def is_addressable(layout: Layout) -> bool:
-    """Whether the copy engine can follow these strides."""
-    shape, strides, _, _ = layout
-    outer = [stride for size, stride in zip(shape[:-1], strides[:-1], strict=True) if size > 1]
-    return strides[-1] == 1 and all(0 < stride < 2**39 and stride % 8 == 0 for stride in outer)
 
 
 def _tickets(device: torch.device, stream: int) -> torch.Tensor:
@@ -43,30 +35,6 @@ def _tickets(device: torch.device, stream: int) -> torch.Tensor:
     return _stream_tickets[key]
 
 
-class _TensorMap:
-    """One tensor's description among the kernel's parameters."""
-
-    def __init__(self, place: int, shape: Sequence[int], strides: Sequence[int], box_rows: int) -> None:
-        *outer, rows, heads, dim = shape
-        steps = [2 * stride if size > 1 else 16 for size, stride in zip(shape[:-1], strides[:-1], strict=True)]
-        row_step, head_step = steps[-2:]
-        # See Params: a packed tensor's row and end coordinates add up to `rows` too much.
-        batches, batch_step, self._bias = (outer[0], steps[0], 0) if outer else (rows + 1, row_step, rows * row_step)
-        self._geometry = (dim, rows, heads, batches), (row_step, head_step, batch_step), (PANEL_COLUMNS, box_rows, 1, 1)
-        self._place = place
-        self._map = cu.CUtensorMap(_ptr=place)
-        self.address = 0
-
-    def point_at(self, address: int) -> None:
-        if address <= self._bias:
-            raise NotImplementedError("tensorized can't take packed sequences that are larger than their own address")
-        if self.address:
-            checked(cu.cuTensorMapReplaceAddress(self._map, address - self._bias))
-        else:
-            encode_tensor_map(self._place, address - self._bias, *self._geometry)
-        self.address = address
-
-
 class Launch:
     def __init__(self, call: Call, request: Request, variant: Variant) -> None:
         self._device = device = call.q[3]
@@ -75,10 +43,10 @@ class Launch:
         self._kernel = None
         self._lock = threading.Lock()
 
-        self._memory = ctypes.create_string_buffer(_PARAMS_BYTES + _MAP_BYTES)
-        start = -ctypes.addressof(self._memory) % _MAP_BYTES
+        self._memory = ctypes.create_string_buffer(_PARAMS_BYTES + MAP_BYTES)
+        start = -ctypes.addressof(self._memory) % MAP_BYTES
         params = ctypes.addressof(self._memory) + start
-        self._pointers_at = start + 4 * _MAP_BYTES
+        self._pointers_at = start + 4 * MAP_BYTES
         self._arguments = ctypes.c_void_p(params)
         _SCALARS.pack_into(self._memory, self._pointers_at + _POINTERS.size, *_scalars(request))
 
@@ -86,7 +54,7 @@ class Launch:
         out_strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         key_rows = variant.block_keys // variant.cluster
         boxes = [(*call.q[:2], 64), (*call.k[:2], key_rows), (*call.v[:2], key_rows), (shape, out_strides, 16)]
-        self._maps = [_TensorMap(params + i * _MAP_BYTES, *box) for i, box in enumerate(boxes)]
+        self._maps = [TensorMap(params + i * MAP_BYTES, *box) for i, box in enumerate(boxes)]
 
         row_tiles = -(-request.seq_q // variant.cluster_rows)
         most_tiles = request.heads * (row_tiles + request.batch - 1 if request.packed else row_tiles * request.batch)

@@ -14,6 +14,10 @@ Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]
 """A tensor's shape, strides, dtype and device: a plain tuple, since one is made for every input of every call."""
 
 
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
 class Call(NamedTuple):
     """All of a call but the tensors' addresses and contents."""
 
