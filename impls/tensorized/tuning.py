@@ -1,6 +1,9 @@
 """Which variant serves a request."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from attnbench.impls.tensorized.request import OPEN, Request
 from attnbench.impls.tensorized.variant import Variant
@@ -12,12 +15,13 @@ _TILINGS = (
     Variant(dim=192, block_keys=96, staged_output=False, late_v=True),
     Variant(dim=256, block_keys=64, q_register_steps=8, k_stages=3, staged_output=False, late_v=True),
 )
+_LONG_64 = Variant(dim=64, warpgroups=3, q_stages=2, k_stages=3, v_stages=3, early_weights=8)
 
 
 def choose_variant(request: Request, *, tensorized: bool) -> Variant:
     tiling = next(tiling for tiling in _TILINGS if tiling.dim >= request.head_dim)
     if tiling.dim == 64 and request.seq_q >= (1024 if request.right == OPEN else 2048):
-        tiling = Variant(dim=64, warpgroups=3, q_stages=2, k_stages=3, v_stages=3, early_weights=8)
+        tiling = _LONG_64
     return replace(
         tiling,
         bf16=request.bf16,
@@ -29,3 +33,22 @@ def choose_variant(request: Request, *, tensorized: bool) -> Variant:
         write_lse=request.return_lse,
         row_sum=tiling.row_sum if tensorized else 0,
     )
+
+
+_FEATURES = ("bf16", "row_sum", "write_lse", "packed", "left_window", "softcap", "alibi", "any_scale")
+
+
+def _with_features(tiling: Variant, present: Iterable[str]) -> Variant:
+    features: dict[str, Any] = dict.fromkeys(_FEATURES, False) | dict.fromkeys(present, True)
+    return replace(tiling, **features)
+
+
+def covering_set() -> list[Variant]:
+    """Each tiling as it is mostly used, and with the features that need the most registers."""
+    mixes = (("bf16", "row_sum"), ("bf16",), ("row_sum", "write_lse", "packed", "left_window"), _FEATURES)
+    return [_with_features(tiling, mix) for tiling in (*_TILINGS, _LONG_64) for mix in mixes]
+
+
+def every_variant() -> list[Variant]:
+    mixes = [mix for size in range(len(_FEATURES) + 1) for mix in itertools.combinations(_FEATURES, size)]
+    return [_with_features(tiling, mix) for tiling in (*_TILINGS, _LONG_64) for mix in mixes]

@@ -1,0 +1,118 @@
+"""Compiling, the disk cache and the machine code. None of it needs a GPU."""
+
+import re
+import subprocess
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from importlib import resources
+from multiprocessing import get_context
+
+import pytest
+
+pytest.importorskip("cuda.bindings")
+
+from attnbench.impls.tensorized import build as building
+from attnbench.impls.tensorized.build import build, cache_folder
+from attnbench.impls.tensorized.check import flaws, report
+from attnbench.impls.tensorized.request import Request
+from attnbench.impls.tensorized.tuning import choose_variant
+from attnbench.impls.tensorized.variant import Variant
+
+
+@dataclass(frozen=True)
+class Tiny:
+    """A kernel of one statement, built as the real ones are."""
+
+    statement: str = "*out = 1;"
+    package = "attnbench.impls.tensorized"
+    main = "forward.cu"
+    architecture = "sm_90a"
+    shared_bytes = 0
+
+    def headers(self):
+        return {self.main: f'extern "C" __global__ void tiny(int* out) {{ {self.statement} }}'}
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ATTNBENCH_CACHE_DIR", str(tmp_path / "cache"))
+
+
+def forbid_compiling(monkeypatch):
+    monkeypatch.setattr(building, "_compile", lambda *_: pytest.fail("it was compiled again"))
+
+
+def products(dim, tmp_path, *, tensorized):
+    """The widths of the tensor-core instructions that multiply the weights by V."""
+    triton = pytest.importorskip("triton")
+    request = Request(batch=4, heads=16, kv_heads=16, head_dim=dim, seq_q=4096, seq_k=4096)
+    cubin = tmp_path / "kernel.cubin"
+    cubin.write_bytes(build(choose_variant(request, tensorized=tensorized)).cubin)
+    tool = resources.files(triton) / "backends/nvidia/bin/nvdisasm"
+    sass = subprocess.run([tool, "-c", cubin], capture_output=True, text=True, check=True).stdout
+    return {int(width) for width in re.findall(r"HGMMA\.64x(\d+)x16.*\.tnspB", sass)}
+
+
+def test_the_row_sum_is_eight_more_columns_of_an_hgmma(tmp_path):
+    assert products(64, tmp_path, tensorized=True) == {64 + 8}
+    assert products(64, tmp_path, tensorized=False) == {64}
+
+
+def test_an_entry_is_reused_only_for_the_same_source(monkeypatch):
+    one, two = build(Tiny()), build(Tiny("*out = 2;"))
+    assert one.cubin != two.cubin
+    forbid_compiling(monkeypatch)
+    assert (build(Tiny()), build(Tiny("*out = 2;"))) == (one, two)
+
+
+DAMAGE = {
+    "empty": lambda data: b"",
+    "cut short": lambda data: data[:-100],
+    "one bit": lambda data: data[:-100] + bytes([data[-100] ^ 1]) + data[-99:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_rebuilt(damage, monkeypatch):
+    right = build(Tiny()).cubin
+    (entry,) = cache_folder().iterdir()
+    entry.write_bytes(DAMAGE[damage](entry.read_bytes()))
+    assert build(Tiny()).cubin == right
+    forbid_compiling(monkeypatch)
+    assert build(Tiny()).cubin == right
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
+    (tmp_path / "cache").write_text("a file, where the folder should be")
+    assert build(Tiny()).cubin.startswith(b"\x7fELF")
+
+
+def meet_before_writing(barrier):
+    write = building._write
+    building._write = lambda *arguments: (barrier.wait(60), write(*arguments))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_two_processes_compile_at_once(monkeypatch):
+    context = get_context("fork")
+    with ProcessPoolExecutor(2, context, meet_before_writing, (context.Barrier(2),)) as pool:
+        first, second = pool.map(build, [Tiny()] * 2)
+    assert len(list(cache_folder().iterdir())) == 1
+    forbid_compiling(monkeypatch)
+    assert first.cubin == second.cubin == build(Tiny()).cubin
+
+
+def test_the_check_fails_on_local_memory_and_on_errors(capsys):
+    assert report([Tiny()]) == 0
+    indexed = Tiny("int a[99]; for (int i = 0; i < 99; ++i) a[i] = out[i]; *out = a[out[99]];")
+    assert report([Tiny(), indexed, Tiny("no_such_name;")]) == 1
+    printed = capsys.readouterr().out
+    assert "bytes stack frame" in printed
+    assert '"no_such_name" is undefined' in printed
+    assert "3 variants compiled, 2 flawed" in printed
+
+
+def test_the_check_finds_spills_and_serialised_products():
+    found = " ".join(flaws(Variant(dim=256, block_keys=64, q_register_steps=16, staged_output=False)))
+    assert "bytes spill stores" in found
+    assert "serialized" in found
