@@ -33,10 +33,10 @@ class Audit:
         self._dim = call.case.problem.head_dim
         # 1 where a channel is negated: those of q and k, then those of v and dO.
         self._signs = torch.zeros(self._dim + call.case.problem.value_dim, dtype=torch.int8, device=self._device)
-        self._groups = [
-            ([call.q, call.k], slice(self._dim)),
-            ([call.v] if call.dout is None else [call.v, call.dout], slice(self._dim, None)),
-        ]
+        inputs = {"q": call.q, "k": call.k, "v": call.v, "dO": call.dout}
+        # Negated through the sign bit, which is exact, and works for FP8.
+        self._bits = {name: _stored_bits(tensor) for name, tensor in inputs.items() if tensor is not None}
+        self._spans = {name: slice(self._dim) if name in ("q", "k") else slice(self._dim, None) for name in self._bits}
         self._checksums = self._sum_inputs()
         self._first: Outputs | None = None
         self._oddest: Outputs | None = None
@@ -44,13 +44,13 @@ class Audit:
 
     def negate_queries(self) -> None:
         """Changes the weights too, so that nothing remembered from the warm-up fits. A second call undoes it."""
-        _negate_in_place(self._call.q, torch.ones_like(self._signs[: self._dim]))
+        self._bits["q"] ^= torch.iinfo(self._bits["q"].dtype).min
 
     def refresh(self) -> None:
         """Queued on the current stream: work that doesn't wait for that stream reads stale inputs."""
         channels = torch.empty_like(self._signs).random_(2, generator=self._generator)
-        for tensors, span in self._groups:
-            if any(tensor.stride(-1) == 0 for tensor in tensors):
+        for name, span in self._spans.items():
+            if self._bits[name].stride(-1) == 0:
                 # Its channels share their memory, and so their sign.
                 channels[span] = channels[span][0].clone()
         self._negate(channels)
@@ -87,16 +87,15 @@ class Audit:
                 )
 
     def _negate(self, channels: Tensor) -> None:
-        for tensors, span in self._groups:
-            for tensor in tensors:
-                _negate_in_place(tensor, channels[span])
+        masks = {dtype: _sign_bits(channels, dtype) for dtype in {bits.dtype for bits in self._bits.values()}}
+        for name, bits in self._bits.items():
+            first = self._spans[name].start or 0
+            bits ^= masks[bits.dtype][first : first + bits.shape[-1]]
         self._signs ^= channels
 
     def _sum_inputs(self) -> dict[str, int]:
-        inputs = {"q": self._call.q, "k": self._call.k, "v": self._call.v, "dO": self._call.dout}
-        stored = {name: _stored_bits(tensor) for name, tensor in inputs.items() if tensor is not None}
         # Rows are summed in their own width, which wraps, but makes no wider copy.
-        return {name: int(bits.sum(-1, dtype=bits.dtype).sum()) for name, bits in stored.items()}
+        return {name: int(bits.sum(-1, dtype=bits.dtype).sum()) for name, bits in self._bits.items()}
 
 
 def _tensors(outputs: Outputs) -> dict[str, Tensor]:
@@ -113,14 +112,8 @@ def _stored_bits(tensor: Tensor) -> Tensor:
     return _bits(tensor)[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
-def _sign_bits(channels: Tensor, like: Tensor) -> Tensor:
-    return channels.to(like.dtype) * torch.iinfo(like.dtype).min
-
-
-def _negate_in_place(tensor: Tensor, channels: Tensor) -> None:
-    # Through the sign bit, which is exact, and works for FP8.
-    bits = _stored_bits(tensor)
-    bits ^= _sign_bits(channels[: bits.shape[-1]], bits)
+def _sign_bits(channels: Tensor, dtype: torch.dtype) -> Tensor:
+    return channels.to(dtype) * torch.iinfo(dtype).min
 
 
 def _negated(tensor: Tensor, channels: Tensor | None) -> Tensor:
@@ -128,7 +121,7 @@ def _negated(tensor: Tensor, channels: Tensor | None) -> Tensor:
     if channels is None:
         return tensor.clone()
     bits = _bits(tensor)
-    return (bits ^ _sign_bits(channels, bits)).view(tensor.dtype)
+    return (bits ^ _sign_bits(channels, bits.dtype)).view(tensor.dtype)
 
 
 def _distance(first: dict[str, Tensor], other: dict[str, Tensor]) -> float:

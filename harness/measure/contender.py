@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any, TypeVar
@@ -32,8 +32,6 @@ _BLOCK_MS, _BLOCK_CALLS = 3.0, 3
 # Beyond this, one more call to warm up would cost more than it could change.
 _SLOW_MS = 50.0
 _HOLD_MISSES = 2
-# Asking an idle device whether it is idle takes a few microseconds.
-_TAIL_MS, _TAIL_SHARE = 0.04, 0.02
 # Warm caches can make a call in a loop faster than a lone one, but not by this much.
 _LOOP_GAIN, _LOOP_GAIN_MS = 4.0, 0.05
 
@@ -84,13 +82,13 @@ class Contender:
         """Make the first calls, which also give the time to compile and the peak memory."""
         self._audit.negate_queries()
         with self._running():
-            with self._stage(), counting_kept(self._history.kept, self._device):
+            with kernel_stage(), counting_kept(self._history.kept, self._device):
                 began = perf_counter()
                 self._whole_call()
                 synchronize(self._device)
                 self._first_call_ms = (perf_counter() - began) * 1e3
             began = perf_counter()
-            with self._stage():
+            with kernel_stage():
                 self._memory = peak_memory(self._whole_call, self._device, self._history.kept)
             self._call_ms = (perf_counter() - began) * 1e3
             if self._call_ms < _SLOW_MS:
@@ -131,10 +129,8 @@ class Contender:
         )
         self._audit.check_inputs()
         self._audit.check_results()
-        # A low quantile, since the host can be held up at any moment.
-        tail_ms = sorted(lap.tail_ms for lap in laps)[len(laps) // 4]
-        if tail_ms > max(_TAIL_MS, _TAIL_SHARE * lone_ms):
-            raise Cheat(f"work on another stream goes on for {tail_ms:.3g} ms after the call's own stream is done")
+        if any(lap.late for lap in laps):
+            raise Cheat("work on another stream goes on writing its result after the call's own stream is done")
         if timing.time_ms < (floor := floor_ms(self._case, self._kernel.declaration.precision, self._device)):
             raise Cheat(f"its {timing.time_ms:.3g} ms is under the roofline: the device needs at least {floor:.3g} ms")
         if timing.time_ms < lone_ms / _LOOP_GAIN - _LOOP_GAIN_MS:
@@ -146,10 +142,6 @@ class Contender:
         self._kernel.activate()
         with isolated(self._history.settings):
             yield
-
-    def _stage(self) -> AbstractContextManager[None]:
-        """One for each call, since the timeout is a call's."""
-        return kernel_stage(self._kernel.info.name)
 
     def _whole_call(self) -> Returned:
         returned = self._call.forward()
@@ -166,7 +158,7 @@ class Contender:
         return self._whole_call()
 
     def _sample(self) -> Lap[Returned]:
-        with self._stage():
+        with kernel_stage():
             lap = self._timer.time(self._prepare, self._timed_part, self._queue_ms)
         self._forward = None
         # A kernel that waits for the device outlasts any hold, so after a few misses it gets no longer one.
@@ -188,10 +180,10 @@ class Contender:
         self._audit.keep(self._call.outputs(returned, gradients))
 
     def _sustain(self) -> list[float]:
-        with self._stage():
+        with kernel_stage():
             self._prepare()
-        stint = run_stint(self._timer, self._timed_part, self._laps[-1].ms, self._read_card, self._stage)
-        with self._stage():
+        stint = run_stint(self._timer, self._timed_part, self._laps[-1].ms, self._read_card)
+        with kernel_stage():
             self._keep(self._timed_part())
         self._forward = None
         self._stints.append(stint)

@@ -98,13 +98,15 @@ def isolated(own: Settings) -> Iterator[None]:
     """Run a kernel under the settings that it last left in `own`. Raises Cheat if it replaces a timer."""
     ours = read_settings()
     clocks = {(owner, name): getattr(owner, name) for owner, names in _CLOCKS.items() for name in names}
-    apply_settings(own)
+    if own != ours:
+        apply_settings(own)
     try:
         yield
     finally:
         own.clear()
         own.update(read_settings())
-        apply_settings(ours)
+        if own != ours:
+            apply_settings(ours)
         replaced = [(owner, name) for (owner, name), real in clocks.items() if getattr(owner, name) is not real]
         for owner, name in replaced:
             setattr(owner, name, clocks[owner, name])

@@ -3,13 +3,13 @@
 import math
 import statistics
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import pairwise
 from time import perf_counter
 
 from attnbench.measure.card import polling
 from attnbench.measure.timers import HostTimer
+from attnbench.worker.stage import kernel_stage
 
 # The power limit settles during the lead-in, which isn't measured. The CPU has no energy counter to wait for.
 _LEAD_IN_S, _MEASURED_S = {"gpu": 0.5, "cpu": 0.05}, {"gpu": 1.0, "cpu": 0.1}
@@ -24,14 +24,8 @@ class Stint:
     joules: float | None
 
 
-def run_stint(
-    timer: HostTimer,
-    call: Callable[[], object],
-    call_ms: float,
-    observe: Callable[[], None],
-    stage: Callable[[], AbstractContextManager[None]],
-) -> Stint:
-    """`observe` is called now and then, while the device is under load. Each batch runs inside `stage`."""
+def run_stint(timer: HostTimer, call: Callable[[], object], call_ms: float, observe: Callable[[], None]) -> Stint:
+    """`observe` is called now and then, while the device is under load."""
     kind = "gpu" if timer.card else "cpu"
     calls = min(math.ceil(_BATCH_MS / call_ms), _BATCH_CALLS)
 
@@ -43,7 +37,7 @@ def run_stint(
         samples: list[float] = []
         end = perf_counter() + seconds
         while perf_counter() < end or len(samples) < 2:
-            with stage():
+            with kernel_stage():
                 samples.append(timer.time_plainly(batch).ms / calls)
         return samples
 

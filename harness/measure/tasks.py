@@ -66,7 +66,7 @@ def load_isolated(spec: KernelSpec) -> tuple[Kernel, History]:
         raise earlier
     settings = dict(earlier)
     try:
-        with kernel_stage(spec.name), isolated(settings):
+        with kernel_stage(), isolated(settings):
             kernel = load(spec)
     except Cheat as cheat:
         _imports[module] = cheat

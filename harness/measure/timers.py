@@ -7,6 +7,7 @@ from time import perf_counter, sleep
 from typing import Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 from attnbench.device import uuid_of
 from attnbench.measure.card import Card
@@ -16,6 +17,8 @@ T = TypeVar("T")
 _FLUSHED_L2S = 3
 # The hold lasts this many times what the host is expected to need, and never longer than the limit.
 _HOLD_MARGIN, _LEAST_HOLD_MS, _HOLD_LIMIT_MS = 1.5, 0.1, 20.0
+# Attention at full speed draws far more than a Hopper card's limit: one that idles only half the time still throttles.
+_REST_PER_BUSY, _REST_LIMIT_MS = 3.0, 100.0
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,8 @@ class Lap(Generic[T]):
     queue_ms: float = 0.0
     # Whether every launch was queued before the device reached the first.
     held: bool = False
-    # How long the device went on working after the call's stream had finished.
-    tail_ms: float = 0.0
+    # Whether the result changed after the call's stream had finished.
+    late: bool = False
 
 
 class HostTimer:
@@ -88,21 +91,33 @@ class DeviceTimer(HostTimer):
         self._start.record(stream)
         called = perf_counter()
         result = call()
-        queued = perf_counter()
+        returned = perf_counter()
         self._end.record(stream)
         held = not self._start.query()
-        self._end.synchronize()
-        finished = perf_counter()
+        # A copy on the same stream shows the result as the timer left it. One value of each row keeps it quick.
+        glimpses = [(column, column.clone()) for column in _last_columns(result)]
+        queued = perf_counter()
         torch.cuda.synchronize()
-        tail_ms = (perf_counter() - finished) * 1e3
+        late = any(not torch.equal(_bytes(column.clone()), _bytes(seen)) for column, seen in glimpses)
         ms = self._start.elapsed_time(self._end)
-        return Lap(result, ms, (queued - called) * 1e3, (queued - began) * 1e3, held, tail_ms)
+        return Lap(result, ms, (returned - called) * 1e3, (queued - began) * 1e3, held, late)
 
     def rest(self, busy_ms: float) -> None:
-        sleep(min(busy_ms, 100.0) / 1e3)
+        sleep(min(_REST_PER_BUSY * busy_ms, _REST_LIMIT_MS) / 1e3)
 
     def method(self, *, held: bool) -> str:
         return f"device events, L2 flushed, {'launches queued ahead' if held else 'waits for the host included'}"
+
+
+def _last_columns(result: object) -> list[Tensor]:
+    if isinstance(result, tuple | list):
+        return [column for part in result for column in _last_columns(part)]
+    return [result.detach()[..., -1:]] if type(result) is Tensor and result.ndim else []
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """So that NaN equals itself."""
+    return tensor.flatten().unsqueeze(1).view(torch.uint8)
 
 
 @cache

@@ -1,5 +1,6 @@
 """The parent's side of a worker. Loads no torch."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ from typing import Any, Self
 from attnbench.errors import UsageError
 from attnbench.failures import DETAIL_LIMIT
 from attnbench.records import Result, Status
+from attnbench.worker.stage import STAGE_BYTES, stage_in
 
 DEFAULT_TIMEOUT_S = 120.0
 # Our own code, such as the oracle on a long case, gets far longer than a kernel.
@@ -23,11 +25,11 @@ _POLL_S = 0.2
 
 
 class WorkerLost(Exception):
-    """The worker died, hung or failed in a task. `impl` is the kernel that was running, if any was."""
+    """The worker died, hung or failed in a task."""
 
-    def __init__(self, status: Status, reason: str, detail: str = "", impl: str | None = None) -> None:
+    def __init__(self, status: Status, reason: str, detail: str = "") -> None:
         super().__init__(reason)
-        self.status, self.reason, self.detail, self.impl = status, reason, detail, impl
+        self.status, self.reason, self.detail = status, reason, detail
         # Most likely from outside, as by a scheduler.
         self.killed = False
 
@@ -62,7 +64,10 @@ class Worker:
         # Never written to: the worker ends itself when this closes, even if we are killed.
         their_lifeline, self._lifeline = os.pipe()
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed in stop
-        descriptors = (theirs.fileno(), their_lifeline)
+        stage_file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - closed below
+        stage_file.write(bytes(STAGE_BYTES))
+        self._stage = stage_in(stage_file.fileno())
+        descriptors = (theirs.fileno(), their_lifeline, stage_file.fileno())
         try:
             self._process = subprocess.Popen(
                 [self.python, "-P", "-u", "-m", "attnbench.worker.serve", *map(str, descriptors), self.device or ""],
@@ -77,6 +82,7 @@ class Worker:
             raise UsageError(f"Can't start {self.python}: {error.strerror}.") from None
         finally:
             theirs.close()
+            stage_file.close()
             os.close(their_lifeline)
 
     def stop(self) -> None:
@@ -107,21 +113,17 @@ class Worker:
         if self._process is not None and self._process.poll() is not None:
             self.stop()
         self.start()
-        self._oom_kills = _oom_kills()
+        self._oom_kills = _recent_oom_kills(int(time.monotonic()))
         self._output.truncate(0)
         # If it has just died, `answer` finds out how.
         with suppress(OSError):
             self._connection.send((task, arguments))
 
     def answer(self) -> Any:
-        impl: str | None = None
-        deadline = time.monotonic() + _HARNESS_TIMEOUT_S
+        self._seen_stage, self._seen_at = 0, time.monotonic()
         while True:
-            kind, payload = self._receive(impl, deadline)
-            if kind == "stage":
-                impl = payload
-                deadline = time.monotonic() + (_HARNESS_TIMEOUT_S if impl is None else self.timeout_s)
-            elif kind == "source":
+            kind, payload = self._receive()
+            if kind == "source":
                 self.on_source(*payload)
             elif kind == "usage":
                 raise UsageError(payload)
@@ -133,7 +135,7 @@ class Worker:
                     self.stop()
                 return payload
 
-    def _receive(self, impl: str | None, deadline: float) -> tuple[str, Any]:
+    def _receive(self) -> tuple[str, Any]:
         assert self._process is not None
         connection: Connection = self._connection
         with suppress(EOFError, OSError):
@@ -141,25 +143,31 @@ class Worker:
             while not connection.poll(_POLL_S):
                 if self._process.poll() is not None:
                     raise EOFError
-                if time.monotonic() > deadline:
-                    limit = self.timeout_s if impl else _HARNESS_TIMEOUT_S
-                    raise self._lose("timeout", f"no answer in {limit:g} s (see --timeout)", impl)
+                self._check_the_time()
             message: tuple[str, Any] = connection.recv()
             return message
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         code = self._process.returncode
         if code == -signal.SIGKILL and _oom_kills() > self._oom_kills:
-            raise self._lose("oom", "the system ran out of memory and killed the worker", impl)
-        lost = self._lose("crashed", f"the worker {_manner_of_death(code)}", impl)
+            raise self._lose("oom", "the system ran out of memory and killed the worker")
+        lost = self._lose("crashed", f"the worker {_manner_of_death(code)}")
         lost.killed = code in (-signal.SIGKILL, -signal.SIGTERM)
         raise lost
 
-    def _lose(self, status: Status, reason: str, impl: str | None) -> WorkerLost:
+    def _check_the_time(self) -> None:
+        stage, now = self._stage.value, time.monotonic()
+        if stage != self._seen_stage:
+            self._seen_stage, self._seen_at = stage, now
+        limit = self.timeout_s if stage else _HARNESS_TIMEOUT_S
+        if now - self._seen_at > limit:
+            raise self._lose("timeout", f"no answer in {limit:g} s (see --timeout)")
+
+    def _lose(self, status: Status, reason: str) -> WorkerLost:
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - DETAIL_LIMIT))
         last_words = self._output.read(DETAIL_LIMIT).decode(errors="replace")
         self.stop()
-        return WorkerLost(status, reason, last_words, impl)
+        return WorkerLost(status, reason, last_words)
 
     def _close(self) -> None:
         self._connection.close()
@@ -173,6 +181,12 @@ def _manner_of_death(code: int | None) -> str:
     if code >= 0:
         return f"exited with status {code}"
     return f"died of signal {-code} ({signal.strsignal(-code)})"
+
+
+@functools.lru_cache(maxsize=1)
+def _recent_oom_kills(second: int) -> int:
+    """Read once a second, since reading costs more than many a task."""
+    return _oom_kills()
 
 
 def _oom_kills() -> int:

@@ -29,7 +29,7 @@ def _die_with_parent(lifeline: int) -> None:
     threading.Thread(target=wait_for_close, daemon=True).start()
 
 
-def _serve(connection: Connection, device_name: str | None) -> None:
+def _serve(connection: Connection, stage_file: int, device_name: str | None) -> None:
     # Imported late, so that a worker whose parent dies during torch's slow import still ends.
     from attnbench.device import is_poisoned, open_device
     from attnbench.errors import UsageError
@@ -45,7 +45,7 @@ def _serve(connection: Connection, device_name: str | None) -> None:
             with sending:
                 connection.send((kind, payload))
 
-    stage.announce_with(lambda impl: send("stage", impl))
+    stage.share_through(stage_file)
     sources.report_with(lambda path, signature: send("source", (path, signature)))
     while True:
         task, arguments = connection.recv()
@@ -62,7 +62,7 @@ def _serve(connection: Connection, device_name: str | None) -> None:
 
 
 def main() -> None:
-    connection, lifeline, device_name = sys.argv[1:]
+    connection, lifeline, stage_file, device_name = sys.argv[1:]
     _die_with_parent(int(lifeline))
     faulthandler.enable()
     # A scheduler signals every process of a job. Ending it is the parent's business, or the kernel would be blamed.
@@ -73,7 +73,7 @@ def main() -> None:
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     with suppress(EOFError):
-        _serve(Connection(int(connection)), device_name or None)
+        _serve(Connection(int(connection)), int(stage_file), device_name or None)
 
 
 if __name__ == "__main__":

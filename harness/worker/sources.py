@@ -21,6 +21,7 @@ _CACHES_BYTECODE = not sys.dont_write_bytecode
 _report: Callable[[str, str], None] | None = None
 _seen: set[str] = set()
 _versioned: tuple[str, ...] = ()
+_library_size: str | None = None
 
 
 def signature(path: str) -> str | None:
@@ -53,8 +54,20 @@ def watch() -> None:
 
 def note_libraries() -> None:
     """Report the native libraries that were loaded behind Python's back."""
-    for path in _mapped_files():
-        _note(path)
+    global _library_size
+    # Listing them takes milliseconds, and reading their size does not.
+    size = _read_library_size()
+    if size is None or size != _library_size:
+        _library_size = size
+        for path in _mapped_files():
+            _note(path)
+
+
+def _read_library_size() -> str | None:
+    with suppress(OSError):
+        if found := re.search(r"^VmLib:.*", Path("/proc/self/status").read_text(errors="replace"), re.MULTILINE):
+            return found[0]
+    return None
 
 
 def _mapped_files() -> set[str]:

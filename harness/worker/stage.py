@@ -1,24 +1,36 @@
-"""Tells the parent whose code is running, so that it can time a kernel out and blame the right one."""
+"""Shows the parent whether a kernel's code is running, so that it can time the kernel out.
 
-from collections.abc import Callable, Iterator
+The two share one number in memory, since a message would wake the parent in the middle of a timed call.
+"""
+
+import ctypes
+import itertools
+import mmap
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-_announce: Callable[[str | None], None] | None = None
+STAGE_BYTES = ctypes.sizeof(ctypes.c_uint64)
+
+# 0 in our own code. Each stretch of a kernel's code has a new number.
+_stage = ctypes.c_uint64()
+_numbers = itertools.count(1)
 
 
-def announce_with(announce: Callable[[str | None], None]) -> None:
-    global _announce
-    _announce = announce
+def stage_in(descriptor: int) -> ctypes.c_uint64:
+    """The number that a file of STAGE_BYTES holds, as every process that maps the file sees it."""
+    return ctypes.c_uint64.from_buffer(mmap.mmap(descriptor, STAGE_BYTES))
+
+
+def share_through(descriptor: int) -> None:
+    global _stage
+    _stage = stage_in(descriptor)
 
 
 @contextmanager
-def kernel_stage(impl: str) -> Iterator[None]:
+def kernel_stage() -> Iterator[None]:
     """The parent's timeout runs from here. Synchronise before leaving. Outside a worker this does nothing."""
-    if _announce is None:
-        yield
-        return
-    _announce(impl)
+    outer, _stage.value = _stage.value, next(_numbers)
     try:
         yield
     finally:
-        _announce(None)
+        _stage.value = outer

@@ -22,7 +22,7 @@ def survey(_: torch.device, devices: str | None) -> dict[str, Environment]:
 def describe(device: torch.device, spec: KernelSpec) -> KernelInfo:
     sources.watch()
     try:
-        with kernel_stage(spec.name):
+        with kernel_stage():
             kernel = load(spec)
             why_not = kernel.declaration.unavailable
             return kernel.info.but(unavailable=why_not(device) if why_not else None)
@@ -36,7 +36,7 @@ def describe(device: torch.device, spec: KernelSpec) -> KernelInfo:
 
 def check(device: torch.device, spec: KernelSpec, case: Case, shares_device: bool, diagnose: bool) -> Result:
     sources.watch()
-    with kernel_stage(spec.name):
+    with kernel_stage():
         kernel = load(spec)
     result = run_trial(kernel, case, device, diagnose=diagnose)
     if shares_device:
