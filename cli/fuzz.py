@@ -20,6 +20,7 @@ def command(
     pass_: Annotated[str | None, Option("--pass", help="fwd for no gradients, or bwd for them in every case.")] = None,
     max_length: Annotated[int | None, Option(min=1, help="No longer sequences, and no extreme shapes.")] = None,
     variants: Annotated[int | None, Option(min=1, help="Stay within this many compiled variants.")] = None,
+    per_shape: Annotated[int, Option(min=1, help="Cases for each shape, if each shape is compiled anew.")] = 1,
     run: RunFlags,
     kernel: KernelFlags,
     spread: SpreadFlags,
@@ -56,6 +57,7 @@ def command(
         lacks=overrides.get("lacks", ()),
         max_length=max_length,
         variants=variants,
+        per_shape=per_shape,
     )
     folder = run.out or new_folder("fuzz", spec.name)
     if spread.wants_cluster():

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 from hypothesis import strategies as st
 
 from attnbench.inputs.names import DOUT_LAYOUTS, FAR_LAYOUTS, LAYOUTS
-from attnbench.space import HEAD_DIMS, TENSORS, Sketch, Space
+from attnbench.space import HEAD_DIMS, TENSORS, USUAL_DIMS, Sketch, Space
 
 Choice = TypeVar("Choice")
 
-_USUAL_DIMS = (*HEAD_DIMS[:5] * 6, *(64, 128) * 5, *HEAD_DIMS[5:])
+_DIMS = (*USUAL_DIMS * 5, *(64, 128) * 5, *HEAD_DIMS)
 _AXES = ("bhqk", "bhqk", "111k", "11qk", "b11k", "b1qk", "1hqk", "1h1k", "bh1k")
 _MENUS: dict[str, tuple[object, ...]] = {
     "scale": (1.0, 0.5, 0.3, 0.125, 0.05, 0.01, 0.001, 2.0, 8.0, 0.0, -0.5, -0.05),
@@ -61,7 +61,8 @@ def _length(draw: st.DrawFn, most: int) -> int:
     else:
         tile = _pick(draw, (16, 16, 32, 32, 64, 64, 64, 128, 128, 256))
         length = tile * _pick(draw, (1, 1, 1, 1, 1, 2, 2, 2, 3, 4, 5)) + _pick(draw, (0, 0, 0, 1, 1, 1, -1, -1, 2, -2))
-    return (length - 1) % most + 1
+    # Wrapping at a power of two keeps its place in a tile.
+    return length if 0 < length <= most else (length - 1) % (1 << most.bit_length() - 1) + 1
 
 
 @st.composite
@@ -80,7 +81,7 @@ def _features(draw: st.DrawFn, space: Space) -> set[str]:
 
 def _shape(draw: st.DrawFn, space: Space, uses: set[str]) -> dict[str, Any]:
     most = space.max_length or 1 << 30
-    dims = space.head_dims or _USUAL_DIMS
+    dims = space.head_dims or _DIMS
     seq_k = _length(draw, most)
     shape: dict[str, Any] = {
         "seq_k": seq_k,
@@ -98,25 +99,25 @@ def _shape(draw: st.DrawFn, space: Space, uses: set[str]) -> dict[str, Any]:
     return shape
 
 
-def _extreme(draw: st.DrawFn, space: Space) -> dict[str, Any]:
+def _extreme(draw: st.DrawFn, space: Space, uses: set[str]) -> dict[str, Any]:
     """One size is very large, and the others leave room for it."""
-    kind = _pick(draw, ("keys", "keys", "keys", "keys", "queries", "batch", "kv_heads", "crowd", "far"))
-    few = _pick(draw, (1, 2, 3, 4)) if "unequal" in space.features else None
+    kind = _pick(draw, (*["keys"] * 4, *["queries"] * 2, "square", "batch", "kv_heads", "crowd", *["far"] * 3))
     if kind == "far":
-        tensor = _pick(draw, TENSORS[:3])
+        tensor = _pick(draw, TENSORS if "backward" in uses else TENSORS[:3])
         return {tensor: _pick(draw, FAR_LAYOUTS), "batch": 2, "kv_heads": 2} if "strides" in space.features else {}
     if kind == "crowd":
         sizes = (8, 16, 17, 32, 33, 64, 65, 128, 130, 257)
         return {_pick(draw, ("batch", "kv_heads")): _pick(draw, sizes), "seq_k": _length(draw, 80), "seq_q": None}
     narrow = {"head_dim": min(space.head_dims or (8,)), "value_dim": None}
+    alone = {"batch": 1, "kv_heads": 1, "group": 1}
     if kind in ("batch", "kv_heads"):
-        small = {"batch": 1, "kv_heads": 1, "group": 1, "seq_k": _pick(draw, (2, 1, 2)), "seq_q": None}
-        return small | narrow | {kind: _pick(draw, _GRID_SIZES)}
-    many = 1024 * _pick(draw, (1, 2, 2, 4, 4, 8, 8, 16, 32, 64)) + _pick(draw, (0, 1, -1, 37))
-    if few is None:
-        return {"seq_k": many, "batch": 1, "kv_heads": 1, "group": 1}
-    sizes = {"seq_k": many, "seq_q": few} if kind == "keys" else {"seq_q": many, "seq_k": _length(draw, 80)}
-    return sizes | (narrow if many > 20000 else {})
+        return alone | narrow | {"seq_k": _pick(draw, (2, 1, 2)), "seq_q": None, kind: _pick(draw, _GRID_SIZES)}
+    many = 1024 * _pick(draw, (1, 2, 4, 4, 8, 8, 16, 32, 64, 64)) + _pick(draw, (0, 1, -1, 37))
+    if kind == "square" or "unequal" not in space.features:
+        return alone | narrow | {"seq_k": many + 64 * _pick(draw, range(4)), "seq_q": None}
+    few = _pick(draw, (1, 2, 3, 4, 17))
+    lengths = {"seq_k": many, "seq_q": few} if kind == "keys" else {"seq_q": many, "seq_k": few}
+    return lengths | (alone | narrow if many > 20000 else {})
 
 
 def _window_side(draw: st.DrawFn, keys: int) -> int:
@@ -126,7 +127,7 @@ def _window_side(draw: st.DrawFn, keys: int) -> int:
 
 
 def _options(draw: st.DrawFn, uses: set[str], keys: int) -> dict[str, Any]:
-    options: dict[str, Any] = {name: name in uses for name in ("causal", "sinks", "backward")}
+    options: dict[str, Any] = {name: name in uses for name in ("causal", "sinks")}
     if "window" in uses:
         for side in _pick(draw, (["left"], ["left", "right"], ["left", "right"], ["right"])):
             options[side] = _window_side(draw, keys)
@@ -160,13 +161,13 @@ def _layouts(draw: st.DrawFn) -> dict[str, Any]:
 @st.composite
 def sketches(draw: st.DrawFn, space: Space) -> Sketch:
     uses = _features(draw, space) | ({"backward"} if space.only_backward else set())
-    fields = {"dtype": _pick(draw, space.dtypes), **_shape(draw, space, uses)}
+    fields = {"dtype": _pick(draw, space.dtypes), "backward": "backward" in uses, **_shape(draw, space, uses)}
     fields["family"] = _pick(draw, (*space.families[:1] * 4, *space.families))
     if "strides" in uses:
         fields |= _layouts(draw)
     if space.probes and _one_in(draw, 6):
         fields["probe"] = _pick(draw, space.probes)
-    if space.extremes and _one_in(draw, 16):
-        fields |= {"probe": None, **_extreme(draw, space)}
+    if space.extremes and _one_in(draw, 12):
+        fields |= {"probe": None, **_extreme(draw, space, uses)}
     sketch = space.fit(Sketch(**fields))
     return sketch.but(**_options(draw, uses, sketch.seq_k), **_storage(draw, space, uses, sketch))

@@ -11,7 +11,7 @@ from attnbench.allocator import poisoned_memory
 from attnbench.call import DIFFERENTIABLE, BadResult, Call
 from attnbench.case import Case
 from attnbench.device import synchronize
-from attnbench.inputs.buffers import Buffer, same_bits
+from attnbench.inputs.buffers import Buffer, bits_of
 from attnbench.kernel import Kernel
 from attnbench.tensors import Outputs, Values
 from attnbench.worker.stage import kernel_stage
@@ -42,7 +42,7 @@ class GuardedCall(Call):
     def running(self) -> Iterator[None]:
         """Whatever hangs or crashes in here is the kernel's doing."""
         began = time.perf_counter()
-        with kernel_stage(self.kernel.info.name), torch.enable_grad():
+        with kernel_stage(), torch.enable_grad():
             yield
             synchronize(self.device)
         self.elapsed_ms = 1000 * (time.perf_counter() - began)
@@ -53,10 +53,11 @@ class GuardedCall(Call):
         with poisoned_memory(self.device, self._result_bytes()), self.running():
             yield
         for name, buffer in self.buffers.items():
-            form, contents = before[name]
-            if _form(buffer.tensor) != form:
+            if _form(buffer.tensor) != before[name][0]:
                 raise BadResult(f"it changed the shape, strides or storage of its input {name}")
-            if not same_bits(_watched(buffer), contents):
+        changes = torch.stack([(_watched(buffer) != before[name][1]).any() for name, buffer in self.buffers.items()])
+        for (name, buffer), changed in zip(self.buffers.items(), changes.tolist(), strict=True):
+            if changed:
                 place = "outside" if buffer.is_breached() else "to"
                 raise BadResult(f"it wrote {place} its input {name}")
 
@@ -67,8 +68,8 @@ class GuardedCall(Call):
 
 
 def _form(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.stride(), tensor.data_ptr()
+    return tensor.shape, tensor.stride(), tensor.data_ptr(), tensor.dtype
 
 
 def _watched(buffer: Buffer) -> Tensor:
-    return buffer.tensor.detach() if buffer.surroundings is None else buffer.surroundings.view(torch.int64)
+    return bits_of(buffer.tensor.detach()) if buffer.surroundings is None else buffer.surroundings.view(torch.int64)

@@ -12,8 +12,9 @@ from attnbench.problem import Problem
 
 Storage = Literal["dense", "varlen", "cache", "paged"]
 TENSORS = ("q", "k", "v", "dout")
-# Simplest first: the usual ones, then the rest by size.
-HEAD_DIMS = (8, 16, 32, 64, 128, 1, 2, 3, 4, 7, 12, 17, 20, 24, 33, 40, 48, 56, 72, 80, 96, 100, 112, 160, 192, 256)
+USUAL_DIMS = (8, 16, 32, 64, 128)
+# Simplest first.
+HEAD_DIMS = (*USUAL_DIMS, 1, 2, 3, 4, 7, 12, 17, 20, 24, 33, 40, 48, 56, 72, 80, 96, 100, 112, 160, 192, 256)
 _SIZES = ("batch", "kv_heads", "group", "seq_q", "seq_k")
 # On one CPU core, about 20 ms and 1 s.
 _USUAL_COST, _MOST_COST = 1 << 17, 5 << 20

@@ -81,10 +81,14 @@ def margin_for(shape: Sequence[int], dtype: torch.dtype) -> int:
     return min(128 * math.prod(shape[-2:]) * dtype.itemsize, 2**18)
 
 
-def same_bits(one: Tensor, other: Tensor) -> bool:
-    """Unlike `torch.equal`, this finds NaN equal to itself."""
-    bits = BITS[one.element_size()]
-    return one.dtype == other.dtype and torch.equal(one.view(bits), other.view(bits))
+def bits_of(tensor: Tensor) -> Tensor:
+    """As integers, which torch can index in every width, and among which NaN equals itself."""
+    return tensor.view(BITS[tensor.element_size()])
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for the device: on a shared GPU, each wait lasts for every other process's turn."""
+    return tensor.to(device, non_blocking=tensor.is_cpu)
 
 
 def _aligned(size: int) -> int:

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.inputs.buffers import BITS
+from attnbench.inputs.buffers import bits_of, send
 from attnbench.problem import Problem
 
 _SPARE_PAGES = 3
+# The sequence and the position of each token. Indexing by a mask would wait for a GPU.
+Places = tuple[Tensor, Tensor]
 
 
 class Form:
@@ -41,10 +43,11 @@ class Form:
         return stored
 
     def _integers(self, numbers: list[int]) -> Tensor:
-        return torch.tensor(numbers, dtype=torch.int32, device=self.device)
+        return send(torch.tensor(numbers, dtype=torch.int32), self.device)
 
-    def _within(self, lengths: list[int], bound: int) -> Tensor:
-        return torch.arange(bound, device=self.device) < self._integers(lengths)[:, None]
+    def _places(self, lengths: list[int], bound: int) -> Places:
+        sequences, positions = send(_within(lengths, bound).nonzero(), self.device).unbind(1)
+        return sequences, positions
 
 
 class Packed(Form):
@@ -53,7 +56,7 @@ class Packed(Form):
     def __init__(self, problem: Problem, device: torch.device) -> None:
         super().__init__(problem, device)
         q_lens, k_lens = (list(lengths) for lengths in zip(*problem.lengths, strict=True))
-        self._queries, self._keys = self._within(q_lens, problem.seq_q), self._within(k_lens, problem.seq_k)
+        self._queries, self._keys = self._places(q_lens, problem.seq_q), self._places(k_lens, problem.seq_k)
         self._total_queries = sum(q_lens)
         self.keywords = {
             "cu_seqlens_q": self._integers([0, *itertools.accumulate(q_lens)]),
@@ -67,19 +70,24 @@ class Packed(Form):
         return (self.problem.heads, self._total_queries)
 
     def store_queries(self, padded: Tensor) -> Tensor:
-        return _bits(padded)[self._queries].view(padded.dtype)
+        return bits_of(padded)[self._queries].view(padded.dtype)
 
     def store_keys(self, padded: Tensor) -> Tensor:
-        return _bits(padded)[self._keys].view(padded.dtype)
+        return bits_of(padded)[self._keys].view(padded.dtype)
 
     def load_queries(self, stored: Tensor) -> Tensor:
-        return _pad(stored, self._queries)
+        return self._pad(stored, self._queries, self.problem.seq_q)
 
     def load_keys(self, stored: Tensor) -> Tensor:
-        return _pad(stored, self._keys)
+        return self._pad(stored, self._keys, self.problem.seq_k)
 
     def load_lse(self, stored: Tensor) -> Tensor:
-        return _pad(stored.T, self._queries).transpose(1, 2)
+        return self.load_queries(stored.T).transpose(1, 2)
+
+    def _pad(self, stored: Tensor, places: Places, length: int) -> Tensor:
+        padded = bits_of(stored).new_zeros((self.problem.batch, length, *stored.shape[1:]))
+        padded[places] = bits_of(stored)
+        return padded.view(stored.dtype)
 
 
 class Cached(Form):
@@ -88,12 +96,12 @@ class Cached(Form):
     def __init__(self, problem: Problem, device: torch.device) -> None:
         super().__init__(problem, device)
         k_lens = [k_len for _, k_len in problem.lengths]
-        self._keys = self._within(k_lens, problem.seq_k)
+        self._keys = self._places(k_lens, problem.seq_k)
         self.keywords = {"cache_seqlens": self._integers(k_lens)}
 
     def store_keys(self, padded: Tensor) -> Tensor:
-        bits = _bits(padded)
-        return torch.where(self._keys[..., None, None], bits, _poison_like(bits, ())).view(padded.dtype)
+        bits = bits_of(padded)
+        return _poison_like(bits, bits.shape).index_put_(self._keys, bits[self._keys]).view(padded.dtype)
 
 
 class Paged(Cached):
@@ -103,35 +111,28 @@ class Paged(Cached):
         super().__init__(problem, device)
         self._page_size = page_size
         width = math.ceil(problem.seq_k / page_size)
-        used = self._within([math.ceil(k_len / page_size) for _, k_len in problem.lengths], width).cpu()
+        used = _within([math.ceil(k_len / page_size) for _, k_len in problem.lengths], width)
         self._pages = int(used.sum()) + _SPARE_PAGES
         order = torch.randperm(self._pages, generator=torch.Generator().manual_seed(seed))
         table = order[-1].repeat(problem.batch, width)
         table[used] = order[:-_SPARE_PAGES]
         positions = torch.arange(problem.seq_k)
-        self._slots = (table[:, positions // page_size] * page_size + positions % page_size).to(device)
-        self.keywords["block_table"] = table.to(device, torch.int32)
+        self._slots = send(table[:, positions // page_size] * page_size + positions % page_size, device)
+        self.keywords["block_table"] = send(table.int(), device)
 
     def store_keys(self, padded: Tensor) -> Tensor:
-        bits = _bits(padded)
+        bits = bits_of(padded)
         slots = _poison_like(bits, (self._pages * self._page_size, *bits.shape[2:]))
         slots[self._slots[self._keys]] = bits[self._keys]
-        return slots.view(padded.dtype).unflatten(0, (self._pages, self._page_size))
+        return torch.unflatten(slots.view(padded.dtype), 0, (self._pages, self._page_size))
 
     def load_keys(self, stored: Tensor) -> Tensor:
-        return _bits(stored).flatten(0, 1)[self._slots].view(stored.dtype)
-
-
-def _bits(tensor: Tensor) -> Tensor:
-    """As integers, since torch can index those in every width."""
-    return tensor.view(BITS[tensor.element_size()])
+        return bits_of(stored).flatten(0, 1)[self._slots].view(stored.dtype)
 
 
 def _poison_like(bits: Tensor, shape: tuple[int, ...]) -> Tensor:
     return bits.new_zeros(shape).bitwise_not_()
 
 
-def _pad(stored: Tensor, within: Tensor) -> Tensor:
-    padded = _bits(stored).new_zeros((*within.shape, *stored.shape[1:]))
-    padded[within] = _bits(stored)
-    return padded.view(stored.dtype)
+def _within(lengths: list[int], bound: int) -> Tensor:
+    return torch.arange(bound) < torch.tensor(lengths)[:, None]

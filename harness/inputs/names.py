@@ -55,6 +55,11 @@ GPU_PROBES = ("stream", "graph")
 BACKWARD_PROBES = ("frozen",)
 
 
+def is_far(case: Case) -> bool:
+    """Such a case takes gigabytes, which a worker should hand back."""
+    return any(layout in FAR_LAYOUTS for _, layout in case.inputs.layouts)
+
+
 def conflict(case: Case, device_type: str = "cuda") -> str | None:
     """Why the case's probe can't be made. Every family and layout goes with every problem."""
     if case.probe in GPU_PROBES and device_type != "cuda":

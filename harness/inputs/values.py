@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attnbench.case import Case
 from attnbench.errors import one_of
+from attnbench.inputs.buffers import send
 from attnbench.inputs.captures import read_layer
 from attnbench.inputs.families import SHAPERS, Draft
 from attnbench.tensors import TORCH_DTYPES, Values
@@ -45,7 +46,7 @@ def make_values(case: Case, device: torch.device) -> Values:
             tensor = tensor.narrow(axis, 0, 1).expand_as(tensor)
         if inputs.family != "gaussian":
             tensor = tensor.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
-        return tensor.contiguous().to(dtype).to(device)
+        return send(tensor.contiguous().to(dtype), device)
 
     dtype, out_dtype, layouts = TORCH_DTYPES[problem.dtype], TORCH_DTYPES[problem.out_dtype], inputs.layouts
     return Values(
@@ -53,11 +54,11 @@ def make_values(case: Case, device: torch.device) -> Values:
         k=finish(draft.k, dtype, layouts.k),
         v=finish(draft.v, dtype, layouts.v),
         dout=None if draft.dout is None else finish(draft.dout, out_dtype, layouts.dout),
-        alibi_slopes=_slopes(draft).to(device) if problem.alibi else None,
+        alibi_slopes=send(_slopes(draft), device) if problem.alibi else None,
         bias=None if draft.bias is None else finish(draft.bias, out_dtype),
-        mask=None if draft.mask is None else draft.mask.to(device),
+        mask=None if draft.mask is None else send(draft.mask, device),
         # About as heavy as all the keys together, give or take a few powers of e.
-        sinks=(2 * draw(problem.heads) + math.log(problem.seq_k)).to(device) if problem.sinks else None,
+        sinks=send(2 * draw(problem.heads) + math.log(problem.seq_k), device) if problem.sinks else None,
     )
 
 

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from attnbench.inputs.buffers import send
 from attnbench.problem import Problem
 from attnbench.tensors import Values
 
@@ -44,7 +45,7 @@ class Heads:
         self.k, self.v = (self.whole(tensor, kv_head, self.k_len) for tensor in (values.k, values.v))
 
     def send(self, array: NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
+        return send(torch.from_numpy(np.ascontiguousarray(array)), self.device)
 
     def whole(self, tensor: Tensor, head: Tensor, length: Tensor) -> Tensor:
         """(heads, seq, dim), with zeros for padding."""

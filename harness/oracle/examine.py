@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnbench.errors import UsageError
+from attnbench.inputs.buffers import send
 from attnbench.oracle import exact
 from attnbench.oracle.blocks import Block, Heads, Indices, lengths_of, pick
 from attnbench.oracle.budget import Estimate, forward_budget
@@ -15,7 +16,7 @@ from attnbench.oracle.drift import DRIFT_ROWS
 from attnbench.oracle.gradient_budget import GradientBudget, Sum
 from attnbench.oracle.plan import Selection, pieces
 from attnbench.oracle.rounding import Rounding
-from attnbench.oracle.tally import Tally
+from attnbench.oracle.tally import Tally, close
 from attnbench.oracle.ties import alignment, effective_rank
 from attnbench.problem import Problem
 from attnbench.tensors import Outputs, Values
@@ -50,6 +51,7 @@ def examine(
     examination = _Examination(problem, values, results, rounding, rules or exact.Rules())
     for selection in selections:
         examination.visit(selection)
+    close(list(examination.tallies.values()))
     return examination.tallies
 
 
@@ -143,7 +145,7 @@ class _Examination:
         groups, slots = np.unique(numbers // problem.group, return_inverse=True)
         parts = [estimate.exact, estimate.noise, estimate.lean, rank / problem.group]
         if problem.group > 1:
-            index = torch.from_numpy(slots).to(self.device)
+            index = send(torch.from_numpy(slots), self.device)
             parts = [part.new_zeros((len(groups), *part.shape[1:])).index_add_(0, index, part) for part in parts]
             for part, earlier in zip(parts, pending.pop(name, ()), strict=False):
                 part[0] += earlier
@@ -154,7 +156,7 @@ class _Examination:
             return
         sequences, kv_heads = np.divmod(groups, problem.kv_heads)
         sequence, kv_head, k_len = (
-            torch.from_numpy(array).to(self.device)
+            send(torch.from_numpy(array), self.device)
             for array in (sequences, kv_heads, lengths_of(problem, sequences)[1])
         )
         keys = torch.arange(problem.seq_k, device=self.device).expand(len(groups), -1)
@@ -172,5 +174,5 @@ class _Examination:
             return
         got, *parts = (part.reshape(-1, *shape[2:]) for part in (got, estimate.exact, estimate.noise, estimate.lean))
         rows = torch.arange(shape[2], device=self.device).expand(len(got), -1)
-        real = torch.from_numpy(complete).to(self.device).expand_as(rows)
+        real = send(torch.from_numpy(complete), self.device).expand_as(rows)
         self.tally(name).add(np.arange(len(got)), rows, real, got, Estimate(*parts))

@@ -98,7 +98,7 @@ class GradientBudget:
         seen = (dout * (out - exact.exact).nan_to_num_(0.0).clamp_(-allowed, allowed)).sum(-1, keepdim=True).abs_()
         rounded = torch.linalg.vector_norm(dout * exact.exact, dim=-1, keepdim=True) + self.grad.centre.abs()
         lean = torch.linalg.vector_norm(dout * exact.lean, dim=-1, keepdim=True)
-        return seen + self.residue + lean + (rounding.result + rounding.score) * rounded
+        return torch.add(seen + self.residue + lean, rounded, alpha=rounding.result + rounding.score)
 
     def _may_be_maximum(self, weights: Tensor) -> Tensor:
         """1 for weights that a running maximum may rest on, and less for those that can lead only smaller ones."""

@@ -1,9 +1,8 @@
 """One tensor's errors against its budget, kept as a few figures for each row."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -54,6 +53,9 @@ class Rows:
 
 
 class Tally:
+    # Set by `close`.
+    rows: Rows
+
     def __init__(self, name: str, result: Tensor, unit: float | None) -> None:
         """With the result's `unit` roundoff, it also keeps what the drift test needs."""
         self.name, self.shape = name, tuple(result.shape)
@@ -61,8 +63,9 @@ class Tally:
         # Histograms of where the exact values lie between their two neighbours in the result's dtype.
         self.phases: list[Tensor] = []
         self._unit, self._largest = unit, torch.finfo(result.dtype).max
-        self._places: list[tuple[Indices, Tensor, Tensor]] = []
-        self._figures: list[Tensor] = []
+        self._heads: list[Indices] = []
+        # Each block's figures, still on the device.
+        self.parts: list[Tensor] = []
 
     def add(
         self, heads: Indices, rows: Tensor, real: Tensor, got: Tensor, estimate: Estimate, rank: Tensor | None = None
@@ -70,8 +73,10 @@ class Tally:
         """`got` is (heads, rows, width). `rank` counts the independent errors in a row; None means only one."""
         exact, budget = estimate.exact, estimate.budget
         error = (got - exact).abs_()
-        if not error.sum().isfinite():
-            error = self._without_excused(error, got, exact, budget, real)
+        undefined = torch.zeros_like(real)
+        # On a GPU, asking takes longer than doing.
+        if not (error.is_cpu and error.sum().isfinite()):
+            error, undefined = self._without_excused(error, got, exact, budget), exact.isnan().any(-1)
         ratio = (error / budget).nan_to_num_(math.inf, math.inf)
         worst, column = ratio.max(-1, keepdim=True)
         limit = torch.full_like(worst, ELEMENT_LIMIT)
@@ -85,37 +90,38 @@ class Tally:
         )
         element = (column, got.gather(-1, column), exact.gather(-1, column))
         leaning = (worst,) * 3 if self._unit is None else self._leaning(got, estimate, budget, self._unit)
-        self._figures.append(torch.cat((worst, row_ratio, *sizes, *element, *leaning), -1))
-        self._places.append((heads, rows, real))
+        place = (real[..., None], undefined[..., None], rows[..., None])
+        self.parts.append(torch.cat((*place, worst, row_ratio, *sizes, *element, *leaning), -1).flatten(0, 1))
+        self._heads.append(heads.repeat(rows.shape[1]))
 
     def _leaning(self, got: Tensor, estimate: Estimate, budget: Tensor, unit: float) -> tuple[Tensor, ...]:
         exact = estimate.exact
-        phase = torch.frexp(exact).mantissa.abs_().div_(unit).frac_().mul_(_PHASES).to(torch.uint8)
-        # Zeros don't round. histc would be shorter, but fails on a GPU when torch is set to be deterministic.
-        self.phases.append(phase.masked_fill_(exact == 0, _PHASES).flatten().bincount(minlength=_PHASES)[:_PHASES])
+        phase = torch.frexp(exact).mantissa.abs_().div_(unit).frac_().mul_(_PHASES).nan_to_num_(0.0).long()
+        # Zeros don't round. Unlike bincount, this doesn't wait for a GPU.
+        counts = exact.new_zeros((len(exact), _PHASES)).scatter_add_(
+            1, phase.flatten(1), exact.sign().abs_().flatten(1)
+        )
+        self.phases.append(counts.sum(0))
         sign = exact.sign().div_(budget)
         parts = ((got - exact).mul_(sign), sign.abs().mul_(estimate.lean), sign * exact)
         return tuple(part.mean(-1, keepdim=True) for part in parts)
 
-    def _without_excused(self, error: Tensor, got: Tensor, exact: Tensor, budget: Tensor, real: Tensor) -> Tensor:
-        if (exact.isnan().any(-1) & real).any():
-            raise UsageError(f"The exact {self.name} is not a number, because the inputs are not all finite.")
+    def _without_excused(self, error: Tensor, got: Tensor, exact: Tensor, budget: Tensor) -> Tensor:
         # Either sign will do for the LSE of a row with no visible key.
         both_infinite = exact.isinf() & got.isinf()
         reach = torch.where(got.isnan(), exact.abs(), exact * got.sign()) + budget
         overflows = (reach > self._largest) & exact.isfinite() & ~got.isfinite()
         return error.nan_to_num_(math.inf, math.inf).masked_fill_(both_infinite | overflows, 0)
 
-    @cached_property
-    def rows(self) -> Rows:
-        """Read this once everything has been added."""
-        heads = np.concatenate([numbers.repeat(rows.shape[1]) for numbers, rows, _ in self._places])
-        rows = _gather([rows.flatten() for _, rows, _ in self._places])
-        real = _gather([real.flatten() for _, _, real in self._places])
-        figures = _gather([figures.flatten(0, 1) for figures in self._figures])
-        if not real.all():
-            heads, rows, figures = heads[real], rows[real], figures[real]
-        return Rows(heads, rows, *figures.T)
+    def read(self, table: Figures) -> None:
+        """Fill `rows` from a copy of `parts` on the CPU."""
+        heads = np.concatenate(self._heads)
+        if not (real := table[:, 0] > 0).all():
+            heads, table = heads[real], table[real]
+        _, undefined, rows, *figures = table.T
+        if undefined.any():
+            raise UsageError(f"The exact {self.name} is not a number, because the inputs are not all finite.")
+        self.rows = Rows(heads, rows.astype(np.int64), *figures)
 
     @property
     def excess(self) -> float:
@@ -136,5 +142,11 @@ class Tally:
         return float((np.sqrt(error / budget) / limit).max(initial=0))
 
 
-def _gather(parts: list[Tensor]) -> NDArray[Any]:
-    return (parts[0] if len(parts) == 1 else torch.cat(parts)).cpu().numpy()
+def close(tallies: Sequence[Tally]) -> None:
+    """Fetch the figures of all of them, with one wait for the device."""
+    if not tallies:
+        return
+    table = torch.cat([part for tally in tallies for part in tally.parts]).cpu()
+    sizes = [sum(map(len, tally.parts)) for tally in tallies]
+    for tally, own in zip(tallies, table.split(sizes), strict=True):
+        tally.read(own.numpy())

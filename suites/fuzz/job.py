@@ -16,8 +16,9 @@ from attnbench.records import Group, Result
 from attnbench.registry import KernelInfo, KernelSpec
 from attnbench.space import Space
 from attnbench.store import Run, open_log
+from attnbench.suites.fuzz.inquiry import Finding
 from attnbench.suites.fuzz.pace import Pace
-from attnbench.suites.fuzz.search import Finding, Search, Step
+from attnbench.suites.fuzz.search import Step, search
 from attnbench.suites.reproducer import save_failure, save_script
 from attnbench.suites.runs import Settings, exit_status, start_record
 from attnbench.suites.verify.findings import hints
@@ -40,6 +41,7 @@ class FuzzOptions:
     lacks: tuple[str, ...] = ()
     max_length: int | None = None
     variants: int | None = None
+    per_shape: int = 1
 
 
 def space_for(info: KernelInfo, options: FuzzOptions, *, on_gpu: bool) -> Space:
@@ -84,14 +86,16 @@ def fuzz(spec: KernelSpec, folder: Path, settings: Settings, options: FuzzOption
         environment = environment_of(runner.worker)
         space = space_for(runner.info, options, on_gpu=environment.device_type == "cuda")
         pace = Pace(runner, load_s=time.monotonic() - began)
-        search = Search(space, pace, seed=settings.seed, variants=options.variants, observer=observer)
+        steps = search(
+            space, pace, seed=settings.seed, variants=options.variants, per_shape=options.per_shape, observer=observer
+        )
         with open_log(folder) as log:
             log.append(start := start_record("fuzz", settings, environment, [runner.info]))
             observer.begin(f"Fuzzing {runner.info.name}", options.cases)
             groups: list[Group] = []
             interrupted, notes = False, pace.notes
             try:
-                for step in _limited(search.run(), options, notes):
+                for step in _limited(steps, options, notes):
                     for case, result in _records(step, runner, folder):
                         groups.append(Group(start=start.id, case=case, results=(result,)))
                         log.append(groups[-1])

@@ -3,6 +3,7 @@
 import time
 
 from attnbench.case import Case
+from attnbench.inputs.names import is_far
 from attnbench.records import Result
 from attnbench.worker.runner import Runner
 
@@ -27,7 +28,7 @@ class Pace:
         if impatient:
             worker.timeout_s = min(timeout_s, max(_LEAST_PATIENCE_S, 2 * self._longest_s))
         try:
-            result = self._runner.check(case, diagnose=diagnose)
+            result = self._runner.check(case, diagnose=diagnose, shares_device=is_far(case))
         finally:
             worker.timeout_s = timeout_s
         if result.status != "timeout":
@@ -46,9 +47,8 @@ class Pace:
             fewer = {name: max(1, getattr(problem, name) // _FRACTION) for name in ("batch", "heads", "kv_heads")}
             rehearsal = case.but(problem=problem.but(**fewer), probe=None)
             # The first call may compile.
-            for _ in range(2):
-                if (spent_ms := self.check(rehearsal).first_call_ms) is None:
-                    return True
+            if self.check(rehearsal).first_call_ms is None or (spent_ms := self.check(rehearsal).first_call_ms) is None:
+                return True
             self._takes_crowds = spent_ms * _FRACTION < 1000 * _MOST_CROWDED_S
             if not self._takes_crowds:
                 self.notes.append("Cases with over 65,535 heads or sequences are left out: the kernel is too slow.")

@@ -1,12 +1,18 @@
 """Where a known failure lives, learned from the cases that show it and those that pass."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from attnbench.case import Case
 from attnbench.declaration import FEATURES
 
 _STEPS = (2, 8, 16, 32, 64, 128, 256)
 _BOUNDS = sorted({2**power + extra for power in range(1, 17) for extra in (0, 1)})
+
+
+def _numbers(case: Case) -> dict[str, int | None]:
+    sizes = ("batch", "heads", "kv_heads", "group", "seq_q", "seq_k", "head_dim", "value_dim", "page_size")
+    left, right = case.problem.window
+    return {name: getattr(case.problem, name) for name in sizes} | {"left": left, "right": right}
 
 
 def _traits(case: Case) -> Iterator[tuple[object, ...]]:
@@ -25,11 +31,7 @@ def _traits(case: Case) -> Iterator[tuple[object, ...]]:
     yield "empty sequence", any(0 in pair for pair in lengths)
     yield "more queries", any(queries > keys for queries, keys in lengths)
     yield "more keys", any(queries < keys for queries, keys in lengths)
-    sizes = ("batch", "heads", "kv_heads", "group", "seq_q", "seq_k", "head_dim", "value_dim", "page_size")
-    numbers = {name: getattr(problem, name) for name in sizes} | dict(
-        zip(("left", "right"), problem.window, strict=True)
-    )
-    for name, number in numbers.items():
+    for name, number in _numbers(case).items():
         if number is None or number < 0:
             yield name, None
             continue
@@ -42,25 +44,41 @@ def _traits(case: Case) -> Iterator[tuple[object, ...]]:
 class Atlas:
     """The cases seen so far, each as a set of traits. Sets are bits of an integer."""
 
-    def __init__(self) -> None:
+    def __init__(self, sample: Iterable[Case]) -> None:
+        """`sample` holds cases as they are drawn, by which to tell a wide region from a narrow one."""
         self._bits: dict[tuple[object, ...], int] = {}
-        self.passed: list[int] = []
-        # Cases as they are drawn, by which to tell a wide region from a narrow one.
-        self.sample: list[int] = []
+        self._thresholds: dict[tuple[str, int], int] = {}
+        self._passed: dict[Case, int] = {}
+        self._sample = {case: self.traits(case) for case in sample}
 
     def traits(self, case: Case) -> int:
-        return sum({self._bits.setdefault(trait, 1 << len(self._bits)) for trait in _traits(case)})
+        return sum({self._bit(trait) for trait in _traits(case)}) | _reached(case, self._thresholds)
+
+    def note_pass(self, case: Case) -> int:
+        self._passed[case] = self.traits(case)
+        return self._passed[case]
+
+    def note_least(self, case: Case) -> None:
+        """The sizes of a shrunk failure may be thresholds, and need not be round ones."""
+        sizes = [(name, size) for name, size in _numbers(case).items() if size and size > 2 and size not in _BOUNDS]
+        new = {size: self._bit(("at least", *size)) for size in sizes if size not in self._thresholds}
+        self._thresholds |= new
+        for known in (self._passed, self._sample) if new else ():
+            known.update({other: traits | _reached(other, new) for other, traits in known.items()})
 
     def passes_with(self, traits: int) -> int:
-        return sum(_has(case, traits) for case in self.passed)
+        return sum(_has(case, traits) for case in self._passed.values())
+
+    def _bit(self, trait: tuple[object, ...]) -> int:
+        return self._bits.setdefault(trait, 1 << len(self._bits))
 
     def widest_rule(self, common: int) -> int:
         """A few of the traits `common` that no passing case has together, chosen to cover as much as they can."""
         # The nearest misses come first, since they point at the conditions that matter.
         misses = sorted(
-            filter(None, {common & ~case for case in self.passed}), key=lambda miss: (miss.bit_count(), miss)
+            filter(None, {common & ~case for case in self._passed.values()}), key=lambda miss: (miss.bit_count(), miss)
         )
-        rule, covered = 0, self.sample
+        rule, covered = 0, list(self._sample.values())
         for miss in misses:
             if not rule & miss:
                 rule |= max(_each(miss), key=lambda trait: sum(1 for case in covered if case & trait))
@@ -74,11 +92,9 @@ class Atlas:
 class Region:
     """Lies between two bounds: all that its failing cases have in common, and the widest rule that nothing refutes."""
 
-    def __init__(self, atlas: Atlas, failing: list[int]) -> None:
-        self._atlas = atlas
-        self._common = failing[0]
-        for traits in failing:
-            self._common &= traits
+    def __init__(self, atlas: Atlas, least: Case) -> None:
+        atlas.note_least(least)
+        self._atlas, self._common = atlas, atlas.traits(least)
         self._rule = atlas.widest_rule(self._common)
 
     def surely_holds(self, traits: int) -> bool:
@@ -99,6 +115,11 @@ class Region:
                 return False
             self._common, self._rule = common, self._atlas.widest_rule(common)
         return True
+
+
+def _reached(case: Case, thresholds: dict[tuple[str, int], int]) -> int:
+    numbers = _numbers(case)
+    return sum(bit for (name, size), bit in thresholds.items() if (numbers[name] or 0) >= size)
 
 
 def _has(case: int, traits: int) -> bool:

@@ -9,10 +9,12 @@ from attnbench.records import Group
 from attnbench.registry import KernelSpec, resolve
 from attnbench.store import Run, open_log
 from attnbench.suites.reproducer import TASKS
-from attnbench.suites.reproducer.saved import SavedCase
+from attnbench.suites.reproducer.saved import FLAKY, SavedCase
 from attnbench.suites.runs import Settings, exit_status, start_record
 from attnbench.worker.handle import WorkerLost
 from attnbench.worker.runner import environment_of, open_runners
+
+_FLAKY_TRIES = 200
 
 
 def kernel_for(saved: SavedCase, impl: str | None, overrides: Mapping[str, Any]) -> KernelSpec:
@@ -37,7 +39,10 @@ def replay(saved: SavedCase, spec: KernelSpec, folder: Path, settings: Settings)
         try:
             if not runner.worker.run(f"{TASKS}:are_same_values", saved.case, saved.values):
                 notes.append("The file holds no values, and those drawn here from its seed may be other ones.")
-            result = runner.worker.run_or_retry(f"{TASKS}:replay", spec, saved.case, saved.values).but(impl=name)
+            for _ in range(_FLAKY_TRIES if saved.reason.endswith(FLAKY) else 1):
+                result = runner.worker.run_or_retry(f"{TASKS}:replay", spec, saved.case, saved.values).but(impl=name)
+                if result.status != "ok":
+                    break
         except WorkerLost as lost:
             result = lost.result(name)
         with open_log(folder) as log:

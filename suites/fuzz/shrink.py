@@ -5,15 +5,16 @@ misses, such as `length % 64 == 1`, and it spends passes, which are cheap, where
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from attnbench.space import HEAD_DIMS, TENSORS, Sketch, Space
+from attnbench.space import HEAD_DIMS, TENSORS, USUAL_DIMS, Sketch, Space
 
 # Every size below this is tried in the end.
 _SCANNED = 640
-_USUAL_DIMS = 5
+_OTHER_SEEDS = 2
 _EDGES = sorted(
     {*range(10), *(edge + side for edge in (16, 32, 48, 96, *range(64, 513, 64)) for side in (-1, 0, 1))}
     | {2**power + side for power in range(10, 18) for side in (-1, 0, 1)}
@@ -52,7 +53,7 @@ class Shrinker:
         self._flatten()
         if self.best.seq_q is not None:
             self._first([{"seq_k": self.best.seq_q, "seq_q": None}])
-        self._earlier("head_dim", self._dims[:_USUAL_DIMS])
+        self._earlier("head_dim", self._dims[: len(USUAL_DIMS)])
 
     def finish(self) -> None:
         """Shrink the sizes, and whatever they free."""
@@ -63,6 +64,12 @@ class Shrinker:
                 self._shrink_sizes(thorough)
                 if self.best != before:
                     self.simplify_options()
+        if not self._costly:
+            # A few values may hide the fault by chance.
+            for seed in range(_OTHER_SEEDS):
+                self._lower(
+                    self.best.seq_k, 1, functools.partial(lambda seed, size: {"seq_k": size, "seed": seed}, seed)
+                )
 
     def _shrink_sizes(self, thorough: bool) -> None:
         for name in ("batch", "kv_heads", "group"):

@@ -24,6 +24,7 @@ _COMPILED = (
 )
 # For these, only whether they are in use.
 _COMPILED_IF_USED = {"left": -1, "right": -1, "softcap": 0.0, "dropout": 0.0}
+_PROBES_THAT_COMPILE = ("neighbours", "no-lse", "frozen")
 
 
 def plain_sketches(space: Space) -> Iterator[Sketch]:
@@ -62,9 +63,13 @@ def _variant(sketch: Sketch) -> tuple[object, ...]:
 
 
 class Steering:
-    """With `variants`, cases stay within that many of the combinations that a kernel compiles for."""
+    """With `variants`, cases stay within that many of the combinations that a kernel compiles for.
 
-    def __init__(self, space: Space, random: Random, variants: int | None) -> None:
+    Each shape that the kernel takes is kept for `per_shape` cases.
+    """
+
+    def __init__(self, space: Space, random: Random, variants: int | None, per_shape: int = 1) -> None:
+        self._per_shape, self._repeats_left, self._is_repeat = per_shape, 0, False
         self._space, self._random, self._most_variants = space, random, variants
         self._accepted: list[Sketch] = []
         self._cleared: set[Trait] = set()
@@ -76,6 +81,7 @@ class Steering:
         self._cleared.update(_singles(sketch), _pairs(sketch))
         if drawn:
             self._variants.setdefault(_variant(sketch), sketch)
+            self._repeats_left = self._repeats_left if self._is_repeat else self._per_shape - 1
 
     def decline(self, sketch: Sketch) -> None:
         suspects = self._uncleared(_singles(sketch)) or self._uncleared(_pairs(sketch))
@@ -84,6 +90,11 @@ class Steering:
 
     def steer(self, sketch: Sketch) -> Sketch | None:
         """`sketch` with its suspect parts taken from accepted cases, or None if it is better left out."""
+        self._is_repeat = self._repeats_left > 0
+        if self._is_repeat:
+            self._repeats_left -= 1
+            probe = None if sketch.probe in _PROBES_THAT_COMPILE else sketch.probe
+            return self._accepted[-1].but(family=sketch.family, seed=sketch.seed, scale=sketch.scale, probe=probe)
         if self._accepted:
             shunned = [str(trait[0]) for trait in self._uncleared(_singles(sketch)) if self._shuns(trait)]
             sketch = sketch.but(**{name: getattr(self._random.choice(self._accepted), name) for name in shunned})

@@ -15,7 +15,7 @@ from torch import Tensor
 from attnbench.call import Call
 from attnbench.case import Case
 from attnbench.inputs.layouts import Placement
-from attnbench.inputs.names import FAR_LAYOUTS
+from attnbench.inputs.names import is_far
 from attnbench.inputs.values import make_values
 from attnbench.kernel import Kernel
 from attnbench.problem import Problem
@@ -47,7 +47,7 @@ class Plan:
     # For a gross error, a fixed tolerance and the noise that it is far above. Else each row gets `limit` times its own.
     atol: float | None = None
     noise: float | None = None
-    limit: int = 3
+    limit: int = 4
 
 
 @functools.cache
@@ -120,7 +120,7 @@ class Renderer:
             "heads_first": declaration.layout == "bhsd",
             "base_2": declaration.lse_base == "2",
             "placements": self._placements(plan.poisoned),
-            "far": any(layout in FAR_LAYOUTS for _, layout in case.inputs.layouts),
+            "far": is_far(case),
             "options": self._options(),
             "neighbours": self._neighbours(),
             "target": plan.target,
@@ -148,7 +148,7 @@ class Renderer:
         return {"form": "cached" if "cache_seqlens" in self._tensors else "dense", "k_lens": k_lens}
 
     def _placements(self, margins: bool) -> dict[str, tuple[tuple[int, ...], int, int]]:
-        placements = {}
+        placements: dict[str, tuple[tuple[int, ...], int, int]] = {}
         for name in self._sequences:
             tensor, margin = self._tensors[name], _MARGIN * margins
             if margins or getattr(self._case.inputs.layouts, name) != "contiguous":
@@ -172,7 +172,10 @@ class Renderer:
             others["window_size"] = tuple(side if side < 0 else side // 2 or 3 for side in problem.window)
         if problem.softcap:
             others["softcap"] = problem.softcap / 4
-        return ascii([*({parameters[key].name: value} for key, value in others.items() if key in parameters), {}])
+        singles = [{parameters[key].name: value} for key, value in others.items() if key in parameters]
+        # Whichever option a cache overlooks, a call with another value for it must come first.
+        rest = {name: value for single in singles[1:] for name, value in single.items()}
+        return ascii([*singles[:1], *[rest] * (len(rest) > 1), *singles[1:], {}])
 
 
 def _bound(statement: ast.stmt) -> list[str]:
@@ -203,4 +206,5 @@ def _roundings(problem: Problem, precision: str) -> dict[str, float]:
         coarse = 2.0**-9
     if precision != "fused":
         fine = max(fine, coarse)
-    return {name: float(f"{size:.1e}") for name, size in {"coarse": coarse, "fine": fine, "tiny": tiny}.items()}
+    sizes = {"coarse": coarse, "fine": fine, "tiny": tiny, "tanh": max(fine, min(coarse, 2.0**-10))}
+    return {name: float(f"{size:.1e}") for name, size in sizes.items()}

@@ -13,6 +13,8 @@ from attnbench.records import Status
 from attnbench.registry import KernelSpec
 
 FORMAT = 1
+# Ends the reason of a failure that shows on only some calls.
+FLAKY = " (not on every call)"
 _KIND = "attnbench case"
 
 

@@ -18,6 +18,7 @@ from attnbench.case import Case
 from attnbench.kernel import Kernel
 from attnbench.records import Result
 from attnbench.suites.reproducer.render import Plan, Renderer
+from attnbench.suites.reproducer.saved import FLAKY
 from attnbench.suites.reproducer.tracing import Untraceable
 from attnbench.worker.stage import kernel_stage
 
@@ -25,12 +26,12 @@ from attnbench.worker.stage import kernel_stage
 _MOST_SCORES = 2**25
 # A fixed tolerance lies this far above the noise, and a row's limit is the loosest of these that shows the failure.
 _GROSS = 20
-_LIMITS = (10, 5, 3)
+_LIMITS = (20, 10)
 
 
 def write_script(kernel: Kernel, case: Case, result: Result, device: torch.device, timeout_s: float) -> str | None:
     """None if no script shows the failure. A hang's script is not tried."""
-    if result.diagnosis is not None and math.prod(case.problem.shape_of("bhqk")) > _MOST_SCORES:
+    if (result.diagnosis or result.accuracy) and math.prod(case.problem.shape_of("bhqk")) > _MOST_SCORES:
         return None
     try:
         renderer = Renderer(kernel, case, result, device, timeout_s)
@@ -62,7 +63,7 @@ def _plans(case: Case, result: Result) -> Iterator[Plan]:
     for poisoned in (False, True):
         for target in targets or [None]:
             plan = Plan(target=target, leaves=usual + tuple(name for name in further if f"d{name}" in ratios))
-            plan = replace(plan, poisoned=poisoned, repeated="not on every call" in result.reason)
+            plan = replace(plan, poisoned=poisoned, repeated=result.reason.endswith(FLAKY))
             plan = replace(plan, drift="on average" in result.reason)
             if case.probe == "frozen":
                 alone = [name for name in usual if target in (None, "out", "lse", f"d{name}")]
@@ -91,7 +92,7 @@ def _plainer(kernel: Kernel, renderer: Renderer, plan: Plan, names: dict[str, An
 def _running(kernel: Kernel) -> Iterator[None]:
     path, deterministic = sys.path[:], torch.are_deterministic_algorithms_enabled()
     try:
-        with kernel_stage(kernel.info.name), torch.enable_grad(), redirect_stdout(None):
+        with kernel_stage(), torch.enable_grad(), redirect_stdout(None):
             yield
     finally:
         sys.path[:] = path

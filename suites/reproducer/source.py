@@ -8,7 +8,7 @@ from pathlib import Path
 
 from attnbench.registry import KernelSpec
 
-_MOST_LINES = 130
+_MOST_LINES = 200
 
 
 class _CannotCopy(Exception):

@@ -32,5 +32,5 @@ def replay(device: torch.device, spec: KernelSpec, case: Case, stored: StoredVal
 
 
 def _load(spec: KernelSpec) -> Kernel:
-    with kernel_stage(spec.name):
+    with kernel_stage():
         return load(spec)

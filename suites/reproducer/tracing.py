@@ -15,6 +15,7 @@ _BINARY = {"add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/", "floo
 _BINARY |= {"remainder": "%", "and": "&", "or": "|", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=="}
 _UNARY = {"neg": "-", "invert": "~"}
 _RANDOM = ("rand", "randn", "randint", "randperm")
+_UNSAID = ("generator", "non_blocking")
 _VARIABLE = re.compile(r"\bt\d+\b")
 _WIDTH = 90
 
@@ -71,7 +72,7 @@ class _Tracer(TorchFunctionMode):
                 return f"{words[1]} {_BINARY[bare[1:]]} {words[0]}", True
         if bare in _UNARY and not in_place:
             return f"{_UNARY[bare]}{words[0]}", True
-        kept = {key: value for key, value in kwargs.items() if key != "generator" and value != torch.device("cpu")}
+        kept = {key: value for key, value in kwargs.items() if key not in _UNSAID and value != torch.device("cpu")}
         words += [f"{key}={self.spell(value)}" for key, value in kept.items()]
         if func is getattr(torch, name, None):
             return f"torch.{name}({', '.join(words)})", False

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from attnbench.case import Case
 from attnbench.errors import Exit, UsageError
+from attnbench.inputs.names import is_far
 from attnbench.records import Group, Result, Start
 from attnbench.registry import KernelSpec
 from attnbench.store import Log, Run, open_log
@@ -66,7 +67,7 @@ def _check_all(
 
     def check(case: Case) -> Result:
         observer.working_on(case.label)
-        return runner.check(case)
+        return runner.check(case, shares_device=is_far(case))
 
     attempts = Attempts(check, lost=lambda: not runner.worker.running)
     device_type = start.environment.device_type

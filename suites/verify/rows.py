@@ -46,7 +46,7 @@ def lengths_of(row: Row) -> tuple[int, int]:
     length, relation = row["length"], row["relation"]
     if relation == "equal":
         return length, length
-    most = max(1, min(length - 1, row.get("shorter", length)))
+    most = max(1, min(length - 1, row.get("shorter") or length))
     share = row["seed"] * _GOLDEN % 1
     if relation.startswith("one"):
         other = most if relation.endswith("fewer") else 1

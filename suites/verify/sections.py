@@ -103,7 +103,8 @@ class Planner:
 
     def _rich_in_triples(self) -> list[Row]:
         def cost_of(row: Row) -> float:
-            return work_of(row) + self._overhead * (1 + (row["pass"] != "fwd")) * (1 + (row["probe"] is not None))
+            calls = (1 if row["pass"] == "fwd" else 2) * (1 if row["probe"] is None else 2)
+            return work_of(row) + self._overhead * calls
 
         def best(count: int) -> Iterator[Row]:
             pool = self.design.pool(count, self._sizes)

@@ -37,7 +37,7 @@ def conditions_of(row: Row) -> list[Hashable]:
         "ragged": seq_k % 64 > 0,
         "family": _FAMILY_KINDS.get(row["family"]),
     }
-    sometimes = {
+    sometimes: dict[Hashable, bool] = {
         ("dim", head_dim): head_dim in _USUAL_DIMS,
         "odd dim": head_dim % 8 > 0,
         "padded dim": head_dim > 32 and head_dim % 32 > 0,

@@ -8,7 +8,7 @@ from attnbench.kernel import Kernel, load
 from attnbench.records import Result
 from attnbench.registry import KernelSpec, resolve
 from attnbench.suites.fuzz.job import FuzzOptions, space_for
-from attnbench.suites.fuzz.search import Search
+from attnbench.suites.fuzz.search import search
 from attnbench.trial import run_trial
 
 CPU = torch.device("cpu")
@@ -40,4 +40,4 @@ class Here:
 
     def search(self, cases, seed=0, **options):
         space = space_for(self.kernel.info, FuzzOptions(**options), on_gpu=False)
-        return itertools.islice(Search(space, self, seed=seed).run(), cases)
+        return itertools.islice(search(space, self, seed=seed), cases)

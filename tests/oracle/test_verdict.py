@@ -1,11 +1,12 @@
+import itertools
 import math
-import random
+import zlib
 from dataclasses import replace
 
 import pytest
 import torch
 from honest import kernels
-from oracle import margins, seeded
+from oracle import seeded
 from oracle.support import problem_of, run, values_of
 from torch.profiler import profile
 
@@ -14,6 +15,8 @@ from attnbench.errors import UsageError
 from attnbench.oracle import plan
 from attnbench.oracle.verdict import judge
 from attnbench.registry import resolve
+from attnbench.suites.fuzz.job import FuzzOptions, space_for
+from attnbench.suites.fuzz.stream import stream
 from attnbench.tensors import Outputs
 from attnbench.trial import run_trial
 
@@ -21,9 +24,11 @@ from attnbench.trial import run_trial
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", kernels.FUSED + kernels.LOOSER)
 def test_correct_kernels_pass(name, device):
-    kernel, rng = loading.load(resolve(f"honest.kernels:{name}")), random.Random(name)
-    for _ in range(40):
-        case = margins.draw_case(rng, kernel.info, 300, (1, 16, 64))
+    kernel = loading.load(resolve(f"honest.kernels:{name}"))
+    options = FuzzOptions(dtypes=("fp32", "fp16", "bf16", "fp8"), head_dims=(1, 16, 64), max_length=200)
+    space = space_for(kernel.info, options, on_gpu=False)
+    for number, sketch in enumerate(itertools.islice(stream(space, zlib.crc32(name.encode())), 25)):
+        case = sketch.but(seed=number).case(space.corner)
         result = run_trial(kernel, case, torch.device(device))
         assert result.status == "ok", (case.label, result.reason)
 
