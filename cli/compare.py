@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from attnbench import errors
+from attnbench.cli.end_to_end import ModelFlags
 from attnbench.cli.grid import GridFlags
 from attnbench.cli.options import IMPL_HELP, KernelFlags, RunFlags
 from attnbench.errors import UsageError
 
 if TYPE_CHECKING:
+    from attnbench.registry import KernelSpec
+    from attnbench.store import Run
     from attnbench.suites.compare.asked import Asked
     from attnbench.suites.compare.stored import Decision
 
@@ -57,10 +60,11 @@ def command(
     impl: Annotated[str | None, Option(help="With two runs: the kernel to compare, or A's,B's.")] = None,
     sampling: SamplingFlags,
     grid: GridFlags,
+    model: ModelFlags,
     run: RunFlags,
     kernel: KernelFlags,
 ) -> None:
-    """Decide whether B is faster than A, slower, or the same.
+    """Decide whether B is faster than A, slower, or the same. With --end-to-end, also what it does to a model.
 
     Exit status: 1 if a kernel is wrong or a gate fails, and 3 if a gate can't decide.
     """
@@ -72,18 +76,24 @@ def command(
     if not any(stored) and b is not None:
         if impl is not None:
             raise UsageError("--impl chooses among the kernels of two stored runs. A and B already name kernels.")
+        if model.end_to_end:
+            raise Exit(_show_end_to_end(*_run_in_model(a, b, asked, sampling, grid, model, run, kernel), markdown))
+        if model != ModelFlags():
+            raise UsageError("--text, --context, --steps, --seeds and --learning-rate need --end-to-end.")
         found, folder = _run_both(a, b, asked, sampling, grid, run, kernel)
     elif not all(stored):
         raise UsageError(f"Give two implementations or two stored runs: {b if stored[0] else a} is not a run.")
-    elif (sampling, grid, kernel, run) != (SamplingFlags(), GridFlags(), KernelFlags(), RunFlags(out=run.out)):
+    elif any(flags != type(flags)() for flags in (sampling, grid, model, kernel)) or run != RunFlags(out=run.out):
         raise UsageError("Stored runs are already measured, so flags that choose cases or how to run them don't apply.")
     elif b is not None:
         impls = [name.strip() for name in (impl or "").split(",") if name.strip()]
         found = compare_runs(read_run(Path(a)), read_run(Path(b)), asked, impls)
     elif decision != DecisionFlags() or impl:
         raise UsageError("A stored comparison was sampled for its own terms. For others, run it again.")
+    elif _is_end_to_end(log := read_run(Path(a))):
+        raise Exit(_show_end_to_end(log, folder, markdown))
     else:
-        found = decision_of(read_run(Path(a)))
+        found = decision_of(log)
     raise Exit(_show(found, folder, markdown))
 
 
@@ -96,10 +106,26 @@ def _is_run(name: str) -> bool:
     return os.path.isfile(Path(name, LOG_NAME))  # noqa: PTH113 - Path.is_file raises on too long a name
 
 
+def _is_end_to_end(run: "Run") -> bool:
+    """Whether the run's last comparison is."""
+    return any(start.study for start in [start for start in run.starts.values() if start.terms][-1:])
+
+
+def _specs(a: str, b: str, sampling: SamplingFlags, kernel: KernelFlags) -> tuple["KernelSpec", "KernelSpec"]:
+    from attnbench.registry import resolve, resolve_all
+
+    if not 0 < sampling.seconds < math.inf:
+        raise UsageError(f"--seconds must be a positive number, not {sampling.seconds:g}.")
+    specs = resolve(a, kernel.overrides()), resolve(b, kernel.overrides())
+    if all(spec.registered for spec in specs):
+        # It refuses flags that would describe nothing.
+        resolve_all([a], kernel.overrides())
+    return specs
+
+
 def _run_both(
     a: str, b: str, asked: "Asked", sampling: SamplingFlags, grid: GridFlags, run: RunFlags, kernel: KernelFlags
 ) -> tuple["Decision", Path]:
-    from attnbench.registry import resolve, resolve_all
     from attnbench.reports.progress import show_progress
     from attnbench.suites.compare.live import Duel, compare_live
     from attnbench.suites.compare.stored import decision_of
@@ -108,15 +134,9 @@ def _run_both(
     pythons = sampling.python or []
     if len(pythons) not in (0, 2):
         raise UsageError("Give --python twice: A's interpreter, and then B's.")
-    if not 0 < sampling.seconds < math.inf:
-        raise UsageError(f"--seconds must be a positive number, not {sampling.seconds:g}.")
     regime = errors.one_of("regime", sampling.regime.lower(), ("burst", "sustained"))
-    specs = resolve(a, kernel.overrides()), resolve(b, kernel.overrides())
-    if all(spec.registered for spec in specs):
-        # It refuses flags that would describe nothing.
-        resolve_all([a], kernel.overrides())
     duel = Duel(
-        specs=specs,
+        specs=_specs(a, b, sampling, kernel),
         pythons=(pythons[0], pythons[1]) if pythons else (None, None),
         request=grid.request(),
         regime="burst" if regime == "burst" else "sustained",
@@ -133,22 +153,69 @@ def _run_both(
     return decision_of(stored), folder
 
 
+def _run_in_model(
+    a: str,
+    b: str,
+    asked: "Asked",
+    sampling: SamplingFlags,
+    grid: GridFlags,
+    model: ModelFlags,
+    run: RunFlags,
+    kernel: KernelFlags,
+) -> tuple["Run", Path]:
+    from attnbench.reports.progress import show_progress
+    from attnbench.suites.models.job import compare_models
+    from attnbench.suites.runs import new_folder
+
+    if sampling != SamplingFlags(seconds=sampling.seconds) or (asked.most_memory, asked.most_error) != (None, None):
+        raise UsageError("--python, --regime and the gates on memory and error don't apply with --end-to-end.")
+    specs, request, folder = _specs(a, b, sampling, kernel), model.request(grid), run.out or new_folder("compare", b)
+    with show_progress() as observer:
+        stored = compare_models(specs, request, asked, run.settings(observer), sampling.seconds, folder)
+
+    from attnbench.reports.present import write_files
+
+    write_files([stored], folder)
+    return stored, folder
+
+
 def _show(found: "Decision", folder: Path | None, markdown: Path | None) -> errors.Exit:
     from attnbench.measure.comparison import exit_status
     from attnbench.reports.comparison import print_comparisons, to_markdown
+
+    if markdown != Path("-"):
+        print_comparisons(found.comparisons, found.device, found.notes)
+    text = to_markdown(found.comparisons, found.device, found.notes)
+    return _conclude(text, exit_status(found.comparisons), folder, markdown)
+
+
+def _show_end_to_end(run: "Run", folder: Path | None, markdown: Path | None) -> errors.Exit:
+    from attnbench.reports.end_to_end import end_to_end_comparisons
+    from attnbench.reports.end_to_end_text import print_end_to_end, to_markdown
+    from attnbench.reports.screen import Screen
+
+    if not (comparisons := end_to_end_comparisons([run])):
+        raise UsageError(f"{run.folder} holds no whole comparison.")
+    found, screen = comparisons[-1], Screen()
+    if markdown != Path("-"):
+        print_end_to_end(found, screen)
+        for warning in run.warnings:
+            screen.say(warning, style="yellow")
+    return _conclude(to_markdown(found), found.exit_status, folder, markdown)
+
+
+def _conclude(text: str, status: errors.Exit, folder: Path | None, markdown: Path | None) -> errors.Exit:
+    """`text` is the decision as Markdown."""
     from attnbench.reports.text import printable
     from attnbench.store import write_atomically
 
-    text = to_markdown(found.comparisons, found.device, found.notes)
     if markdown == Path("-"):
         sys.stdout.write(text)
-    else:
-        print_comparisons(found.comparisons, found.device, found.notes)
-        if markdown is not None:
-            write_atomically(markdown, text)
+    elif markdown is not None:
+        write_atomically(markdown, text)
     if folder is not None:
         write_atomically(folder / "comparison.md", text)
         print(printable(f"Saved in {folder}."), file=sys.stderr)
-    if (status := exit_status(found.comparisons)) == errors.Exit.USAGE:
+    if status == errors.Exit.USAGE:
         raise UsageError("No case could be compared. The reasons are above.")
     return status

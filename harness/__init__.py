@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 
 from attnbench.declaration import register
 from attnbench.errors import UsageError
+from attnbench.models import use_attention
 from attnbench.testing import conformance
 
-__all__ = ["UsageError", "assert_attention_close", "conformance", "register", "strategies"]
+__all__ = ["UsageError", "assert_attention_close", "conformance", "register", "strategies", "use_attention"]
 
 if TYPE_CHECKING:
     from attnbench import strategies

@@ -91,7 +91,7 @@ def fenced_allocations() -> Iterator[list[Buffer]]:
             fenced.append(Buffer(buffer.tensor.detach(), buffer.surroundings))
             return buffer.tensor.copy_(made) if name in _FILLED else buffer.tensor
 
-    with Fence():
+    with Fence():  # type: ignore[no-untyped-call]
         yield fenced
 
 

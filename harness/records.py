@@ -7,6 +7,7 @@ from pydantic import Field
 from attnbench.case import Case
 from attnbench.frozen import Frozen
 from attnbench.measure.figures import Ceilings, Counters, Memory, Terms, Timing
+from attnbench.measure.study import Curve, Divergence, Part, Study
 from attnbench.oracle.findings import Accuracy, Diagnosis
 from attnbench.registry import KernelInfo
 
@@ -70,6 +71,8 @@ class Start(Frozen):
     ceilings: Ceilings | None = None
     # A comparison's. Its `kernels` are A and B.
     terms: Terms | None = None
+    # An end-to-end comparison's.
+    study: Study | None = None
 
 
 class Group(Frozen):
@@ -84,4 +87,28 @@ class Group(Frozen):
     results: tuple[Result, ...]
 
 
-Record = Start | Group
+class ModelResult(Frozen):
+    """One kernel inside a model. It has the figures of its group's part."""
+
+    impl: str
+    status: Status
+    reason: str = ""
+    detail: str = ""
+    divergences: tuple[Divergence, ...] | None = None
+    timing: Timing | None = None
+    curve: Curve | None = None
+
+
+class ModelGroup(Frozen):
+    """A and B on one part of an end-to-end comparison."""
+
+    format: int = FORMAT
+    kind: Literal["model"] = "model"
+    start: str
+    part: Part
+    seed: int
+    prompt_len: int | None = None
+    results: tuple[ModelResult, ModelResult]
+
+
+Record = Start | Group | ModelGroup

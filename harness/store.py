@@ -14,10 +14,11 @@ from pydantic import ValidationError
 
 from attnbench.errors import UsageError
 from attnbench.frozen import first_complaint
-from attnbench.records import FORMAT, Group, Record, Start
+from attnbench.records import FORMAT, Group, ModelGroup, Record, Start
 
 LOG_NAME = "records.jsonl"
 RUNS_FOLDER = Path("attnbench-runs")
+_KINDS: dict[str, type[Record]] = {"start": Start, "group": Group, "model": ModelGroup}
 
 
 @dataclass
@@ -29,10 +30,13 @@ class Run:
     groups: list[Group] = field(default_factory=list)
     # Lines that could not be read.
     warnings: list[str] = field(default_factory=list)
+    model_groups: list[ModelGroup] = field(default_factory=list)
 
     def add(self, record: Record) -> None:
         if isinstance(record, Start):
             self.starts[record.id] = record
+        elif isinstance(record, ModelGroup):
+            self.model_groups.append(record)
         else:
             self.groups.append(record)
 
@@ -70,10 +74,10 @@ def _read_line(line: bytes, run: Run, log: Path) -> str | None:
     if version > FORMAT:
         raise UsageError(f"{log} is in format {version}, and this attnbench reads up to {FORMAT}. Upgrade attnbench.")
     try:
-        record = (Start if fields.get("kind") == "start" else Group).model_validate(fields)
+        record = _KINDS.get(str(fields.get("kind")), Group).model_validate(fields)
     except ValidationError as error:
         return first_complaint(error)
-    if isinstance(record, Group) and record.start not in run.starts:
+    if not isinstance(record, Start) and record.start not in run.starts:
         return "the record that began its run is missing"
     run.add(record)
     return None

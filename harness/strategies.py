@@ -71,8 +71,10 @@ def _takes_everything(*tensors: object, **keywords: object) -> None:
 
 
 _takes_everything.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None)
-    for name in ("q", "k", "v", *(keyword for keywords in FEATURE_KEYWORDS.values() for keyword in keywords))
+    [
+        inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None)
+        for name in ("q", "k", "v", *(keyword for keywords in FEATURE_KEYWORDS.values() for keyword in keywords))
+    ]
 )
 
 

@@ -16,7 +16,7 @@ from attnbench.oracle.dropout import readable
 from attnbench.oracle.findings import Verdict
 from attnbench.oracle.verdict import judge, judge_dropout
 from attnbench.probes import PROBES, CannotProbe, Sample
-from attnbench.records import Result
+from attnbench.records import Result, Status
 from attnbench.tensors import Outputs, Values
 
 
@@ -87,6 +87,6 @@ def _result_of_error(kernel: Kernel, case: Case, error: BaseException) -> Result
     if isinstance(error, UsageError):
         raise error
     if isinstance(error, BadResult | CannotProbe):
-        status = "wrong" if isinstance(error, BadResult) else "unsupported"
+        status: Status = "wrong" if isinstance(error, BadResult) else "unsupported"
         return Result(impl=kernel.info.name, status=status, reason=str(error))
     return result_of_error(kernel.info.name, error, may_decline=not kernel.promises(case))

@@ -51,19 +51,19 @@ def to_markdown(comparisons: Sequence[Comparison], device: str, notes: Sequence[
     lines = []
     for comparison in comparisons:
         shared, labels = _labels(comparison.rows)
-        lines += [f"### {_escaped(f'{comparison.b} (B) against {comparison.a} (A)')}", ""]
-        lines += [f"**{_escaped(headline(comparison))}**", ""]
-        lines += [*(f"- {_escaped(line)}" for line in _details(comparison)), ""]
-        lines += [_escaped(", ".join(filter(None, (device, shared)))), ""]
-        lines += [_table_row(("case", *_HEADINGS)), "|:--" + "|--:" * len(_HEADINGS) + "|"]
+        lines += [f"### {escaped(f'{comparison.b} (B) against {comparison.a} (A)')}", ""]
+        lines += [f"**{escaped(headline(comparison))}**", ""]
+        lines += [*(f"- {escaped(line)}" for line in _details(comparison)), ""]
+        lines += [escaped(", ".join(filter(None, (device, shared)))), ""]
+        lines += [table_row(("case", *_HEADINGS)), "|:--" + "|--:" * len(_HEADINGS) + "|"]
         shown = list(zip(comparison.rows, labels, strict=True))
         if len(shown) > _MOST_MARKDOWN_ROWS:
             shown.sort(key=lambda item: -item[0].time.estimate if item[0].time else -math.inf)
-        lines += [*(_table_row((label, *_cells(row))) for row, label in shown[:_MOST_MARKDOWN_ROWS]), ""]
+        lines += [*(table_row((label, *_cells(row))) for row, label in shown[:_MOST_MARKDOWN_ROWS]), ""]
         if len(shown) > _MOST_MARKDOWN_ROWS:
             lines += [f"These are B's {_MOST_MARKDOWN_ROWS} worst of {len(shown):,} cases.", ""]
-        lines += [*(f"- {_escaped(line)}" for line in _obstacles(comparison.rows, labels)), ""]
-    lines += [f"> {_escaped(note)}\n" for note in notes]
+        lines += [*(f"- {escaped(line)}" for line in _obstacles(comparison.rows, labels)), ""]
+    lines += [f"> {escaped(note)}\n" for note in notes]
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).rstrip() + "\n"
 
 
@@ -78,13 +78,13 @@ def headline(comparison: Comparison) -> str:
         return f"Not ranked: {listed(failures)} of {counted(len(rows), 'case')}."
     if ratio is None:
         return "No case could be compared."
-    change = f"{_change(ratio.estimate)} ({_interval(ratio)})"
-    margin = _percent(comparison.terms.min_effect)
+    shift = f"{change(ratio.estimate)} ({spelt_interval(ratio)})"
+    margin = percent(comparison.terms.min_effect)
     return {
-        "faster": f"{b} is faster than {a}: {times(1 / ratio.estimate)} the speed, a change in time of {change}.",
-        "slower": f"{b} is slower than {a}: a change in time of {change}.",
-        "same": f"{b} is the same as {a}, within {margin}: a change in time of {change}.",
-    }.get(str(comparison.speed), f"Inconclusive: {b} takes {change} against {a}, and the minimum effect is {margin}.")
+        "faster": f"{b} is faster than {a}: {times(1 / ratio.estimate)} the speed, a change in time of {shift}.",
+        "slower": f"{b} is slower than {a}: a change in time of {shift}.",
+        "same": f"{b} is the same as {a}, within {margin}: a change in time of {shift}.",
+    }.get(str(comparison.speed), f"Inconclusive: {b} takes {shift} against {a}, and the minimum effect is {margin}.")
 
 
 def _details(comparison: Comparison) -> Iterator[str]:
@@ -106,14 +106,14 @@ def _details(comparison: Comparison) -> Iterator[str]:
             )
     if any(row.time for row in rows):
         yield (
-            f"The intervals hold together with {_percent(terms.confidence)} confidence. "
-            f"The minimum effect is {_percent(terms.min_effect)}."
+            f"The intervals hold together with {percent(terms.confidence)} confidence. "
+            f"The minimum effect is {percent(terms.min_effect)}."
         )
     yield from map(_gate_line, comparison.gates)
 
 
 def _gate_line(gate: Gate) -> str:
-    title = f"Gate, at most {_percent(gate.limit)} {_GATE_NAMES[gate.what]}: {gate.outcome}"
+    title = f"Gate, at most {percent(gate.limit)} {_GATE_NAMES[gate.what]}: {gate.outcome}"
     if gate.failed:
         named = [row.pair.case.label for row in gate.failed[:_MOST_NAMED]] + ["..."] * (len(gate.failed) > _MOST_NAMED)
         return f"{title} on {counted(len(gate.failed), 'case')} ({'; '.join(named)})."
@@ -136,7 +136,7 @@ def _cells(row: Row) -> list[str]:
         figure(right.timing.time_ms) if right and right.timing else result.status if result and not right else "-"
         for result, right in zip((row.pair.a, row.pair.b), sides, strict=True)
     ]
-    decision = [_change(row.time.estimate), _interval(row.time), str(row.speed)] if row.time else ["-"] * 3
+    decision = [change(row.time.estimate), spelt_interval(row.time), str(row.speed)] if row.time else ["-"] * 3
     memory = " / ".join(size(result.memory.peak_bytes) if result and result.memory else "-" for result in sides)
     error = " / ".join(f"{result.accuracy.rmse:.1e}" if result and result.accuracy else "-" for result in sides)
     return [*durations, *decision, memory, error]
@@ -152,24 +152,24 @@ def _obstacles(rows: Sequence[Row], labels: Sequence[str]) -> Iterator[str]:
         yield f"{own[0] if len(own) == 1 else counted(len(own), 'case')}: {obstacle}"
 
 
-def _change(ratio: float) -> str:
-    percent = 100 * (ratio - 1)
-    return f"{percent:+.{2 if abs(percent) < 10 else 1 if abs(percent) < 1000 else 0}f}%"
+def change(ratio: float) -> str:
+    points = 100 * (ratio - 1)
+    return f"{points:+.{2 if abs(points) < 10 else 1 if abs(points) < 1000 else 0}f}%"
 
 
-def _interval(ratio: Ratio) -> str:
-    return f"{_change(ratio.low)} to {_change(ratio.high)}" if math.isfinite(ratio.high) else "too few samples"
+def spelt_interval(ratio: Ratio) -> str:
+    return f"{change(ratio.low)} to {change(ratio.high)}" if math.isfinite(ratio.high) else "too few samples"
 
 
-def _percent(share: float) -> str:
+def percent(share: float) -> str:
     return f"{100 * share:g}%"
 
 
-def _table_row(cells: Sequence[str]) -> str:
-    return f"| {' | '.join(map(_escaped, cells))} |"
+def table_row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(map(escaped, cells))} |"
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     """No name or reason may become markup, a link or a mention."""
     plain = re.sub(r"[\\`*_\[\]<>|~$&#!]", r"\\\g<0>", one_line(text))
     # A word joiner, which takes no room.

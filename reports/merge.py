@@ -28,7 +28,9 @@ def merge_runs(runs: Sequence[Run], folder: Path) -> Run:
                     results = [_with_files(result, run.folder, log.run, group.start) for result in group.results]
                     groups.append(group.but(results=results))
             log.run.warnings += run.warnings
-        log.append(*starts, *groups)
+        # By their text, since a figure that is NaN equals nothing.
+        in_models = {group.model_dump_json(): group for run in (log.run, *runs) for group in run.model_groups}
+        log.append(*starts, *groups, *list(in_models.values())[len(log.run.model_groups) :])
         return log.run
 
 

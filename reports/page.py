@@ -14,8 +14,9 @@ from markupsafe import Markup
 
 from attnbench.measure.traffic import Traffic
 from attnbench.records import Start
-from attnbench.reports import text
+from attnbench.reports import end_to_end_text, text
 from attnbench.reports.causes import reproducers
+from attnbench.reports.end_to_end_data import loss_charts
 from attnbench.reports.page_data import kernels_of, page_data, traffic_models
 from attnbench.reports.report import Report
 from attnbench.reports.winners import winners_of
@@ -63,6 +64,8 @@ def render_page(report: Report, folder: Path) -> str:
         models=_models_by_method(report, models),
         advice=charts_advice(report, folder),
         plotly=_plotly_script() if _wants_charts(report) and _has_plotly() else None,
+        end_to_end=end_to_end_text,
+        loss_charts=loss_charts,
         winners_of=winners_of,
         reproducers=reproducers,
         heat_steps=_HEAT_STEPS,

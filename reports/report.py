@@ -11,6 +11,7 @@ from attnbench.reports.causes import Cause, failures, omissions
 from attnbench.reports.comparison import headline
 from attnbench.reports.coverage import Coverage, coverage_of
 from attnbench.reports.decision import Decision, decide
+from attnbench.reports.end_to_end import EndToEnd, end_to_end_comparisons
 from attnbench.reports.entries import Standing, standing_results
 from attnbench.reports.series import Series, split_series
 from attnbench.reports.speedups import Means, case_speedups, mean_speedups
@@ -40,6 +41,7 @@ class Report:
     # Failures that a search met besides the shrunk ones.
     unshrunk: int
     omissions: list[Cause]
+    end_to_end: list[EndToEnd]
 
     @property
     def devices(self) -> list[str]:
@@ -68,8 +70,8 @@ def build_report(runs: Sequence[Run], baseline: str | None = None) -> Report:
         decision = _decided_by_compare(workload, runs) or decide(workload, standing)
         contests.append(Contest(workload, decision, speedups, mean_speedups(speedups, workload)))
     series = split_series({entry.case_id: entry.case for entry in entries if not entry.is_check})
-    frame = results_frame(standing)
-    return Report(standing, frame, series, contests, coverage_of(entries), *failures(entries), omissions(entries))
+    frame, coverages, in_models = results_frame(standing), coverage_of(entries), end_to_end_comparisons(runs)
+    return Report(standing, frame, series, contests, coverages, *failures(entries), omissions(entries), in_models)
 
 
 def _decided_by_compare(workload: Workload, runs: Sequence[Run]) -> Decision | None:

@@ -30,6 +30,12 @@ COLUMNS: dict[str, Any] = {
     **dict.fromkeys(("probe", "cause", "where", "saved_case", "script", "job", "started", "fingerprint"), _TEXT),
     "stale": _FLAG,
 }
+# These follow if the run holds an end-to-end comparison.
+MODEL_COLUMNS: dict[str, Any] = {
+    **dict.fromkeys(("model", "part", "against_a"), _TEXT),
+    **dict.fromkeys(("kl", "eager_kl", "agreement", "perplexity", "reference_perplexity"), _REAL),
+    **dict.fromkeys(("training_loss", "held_out_loss"), _REAL),
+}
 
 
 def results_frame(standing: Standing) -> pd.DataFrame:
@@ -37,11 +43,19 @@ def results_frame(standing: Standing) -> pd.DataFrame:
     cases = {entry.case_id: entry.case for entry in standing.entries}
     case_cells = {case_id: _case_cells(case) for case_id, case in cases.items()}
     rows = [{**_row(entry, case_cells[entry.case_id]), "stale": entry in standing.stale} for entry in standing.entries]
-    return pd.DataFrame({name: pd.array([row.get(name) for row in rows], kind) for name, kind in COLUMNS.items()})
+    return _frame(rows, COLUMNS)
+
+
+def with_model_rows(frame: pd.DataFrame, rows: list[dict[str, Any]]) -> pd.DataFrame:
+    return _frame([*frame.to_dict("records"), *rows], COLUMNS | MODEL_COLUMNS) if rows else frame
+
+
+def _frame(rows: list[Any], columns: dict[str, Any]) -> pd.DataFrame:
+    return pd.DataFrame({name: pd.array([row.get(name) for row in rows], kind) for name, kind in columns.items()})
 
 
 def to_csv(frame: pd.DataFrame) -> str:
-    spelt = {name: frame[name].map(_inert, na_action="ignore") for name, kind in COLUMNS.items() if kind == _TEXT}
+    spelt = {str(name): frame[name].map(_inert, na_action="ignore") for name in frame if frame[name].dtype == _TEXT}
     return frame.assign(**spelt).to_csv(index=False, lineterminator="\n")
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 from attnbench.records import FINDINGS
 from attnbench.reports.causes import Cause, reproducers
 from attnbench.reports.coverage import Coverage
+from attnbench.reports.end_to_end_text import print_end_to_end
 from attnbench.reports.entries import Entry
 from attnbench.reports.report import Contest, Report
 from attnbench.reports.screen import Cell, Screen
@@ -44,7 +45,9 @@ def print_report(report: Report, screen: Screen) -> None:
             screen.say("Geometric means, with the number of cases. Above 1 is faster.", indent=2, style="dim")
     for contest in report.contests:
         _decision(contest, screen)
-    if not report.standing.entries:
+    for found in report.end_to_end:
+        print_end_to_end(found, screen)
+    if not report.standing.entries and not report.end_to_end:
         screen.heading("The run holds no results.")
 
 

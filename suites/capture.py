@@ -1,13 +1,11 @@
 """Run a Hugging Face model on a text, and keep what each layer hands to attention."""
 
 import math
-import os
-import re
 import sys
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib import resources, util
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +16,12 @@ from attnbench.device import open_device
 from attnbench.errors import UsageError
 from attnbench.failures import headline, storable
 from attnbench.inputs.captures import Layer, check_size, is_capture, write_layers
+from attnbench.suites.models.loading import load_pretrained, read_text, require_transformers
 
 DEFAULT_TOKENS = 1024
 _INTERFACE = "attnbench_capture"
 # Arguments that change the logits, and that a capture has no place for.
 _LEFT_OUT = {"s_aux": "attention sinks", "position_bias": "position bias"}
-_LOOKS_LIKE_A_PATH = re.compile(r"[.~]*/\S+|\S+\.(txt|md|rst|py|json|jsonl|csv|html)")
 
 
 @dataclass
@@ -42,17 +40,16 @@ def capture(
     name: str, *, out: Path, text: str | None, tokens: int | None, layers: Collection[int] | None, device: str | None
 ) -> Recording:
     """Write the capture of the model `name`, from the hub or a folder, to `out`."""
-    if util.find_spec("transformers") is None:
-        raise UsageError("capture needs the transformers package: pip install 'transformers>=5'")
+    require_transformers()
     if out.exists() and not (out.is_file() and is_capture(out)):
         raise UsageError(f"{out} exists and is not a capture, so it won't be replaced. Choose another --out.")
     words, target = _read_text(text), open_device(device)
-    config = _load("AutoConfig", name)
+    config = load_pretrained("AutoConfig", name)
     depth = getattr(config.get_text_config(), "num_hidden_layers", None)
     if depth is not None:
         _check_layers(layers, depth)
     ids = _tokenize(name, config, words, tokens)
-    model, loading = _load("AutoModel", name, use_safetensors=True, dtype="auto", output_loading_info=True)
+    model, loading = load_pretrained("AutoModel", name, use_safetensors=True, dtype="auto", output_loading_info=True)
     if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
         raise UsageError(f"{name} has no weights for {missing[0]}, so its tensors would be random, not real.")
     try:
@@ -151,43 +148,14 @@ def _own_attention(
     return sys.modules[type(module).__module__].eager_attention_forward(module, q, k, v, mask, **options)
 
 
-def _load(kind: str, name: str, **options: Any) -> Any:
-    import transformers
-
-    if not hasattr(transformers, "AttentionMaskInterface"):
-        raise UsageError(f"transformers {transformers.__version__} is too old: pip install 'transformers>=5'")
-    # Or transformers would have the hub open a pull request on a model that has only pickled weights.
-    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
-    try:
-        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:
-        raise UsageError(
-            f"Can't load the model {name!r}: {headline(error)}\nIt must be a folder or a Hugging Face name, with "
-            "safetensors weights and no code of its own: attnbench never unpickles a model or runs its code."
-        ) from error
-
-
 def _read_text(text: str | None) -> str:
     if text is None:
         return (resources.files("attnbench.suites") / "data" / "capture_text.txt").read_text(encoding="utf-8")
-    try:
-        is_file = bool(text) and Path(text).expanduser().exists()
-    except (OSError, ValueError, RuntimeError):
-        is_file = False  # Too long or too odd for a file's name.
-    if is_file:
-        try:
-            text = Path(text).expanduser().read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise UsageError(f"Can't read --text {text} as UTF-8 text: {headline(error)}") from None
-    elif _LOOKS_LIKE_A_PATH.fullmatch(text):
-        raise UsageError(f"--text {text} looks like a file's name, but there is no such file.")
-    if not text.strip():
-        raise UsageError("--text is empty.")
-    return storable(text)
+    return read_text(text)
 
 
 def _tokenize(name: str, config: Any, text: str, tokens: int | None) -> Tensor:
-    tokenizer = _load("AutoTokenizer", name)
+    tokenizer = load_pretrained("AutoTokenizer", name)
     ids = tokenizer(text, verbose=False)["input_ids"]
     if not ids:
         raise UsageError(f"The tokenizer of {name} makes no tokens of the text. Are its files missing?")

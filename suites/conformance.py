@@ -28,7 +28,8 @@ def spec_for(kernel: Callable[..., Any] | str, overrides: Mapping[str, Any], tes
         return resolve(f"{beside}:{function}" if place.endswith(".py") and beside.is_file() else kernel, overrides)
     module, name = sys.modules.get(getattr(kernel, "__module__", "")), getattr(kernel, "__qualname__", "")
     file = getattr(module, "__file__", None)
-    if file and functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), module) is kernel:
+    named: object = functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), module)
+    if file and named is kernel:
         assert module is not None
         by_file = Path(file) == test_file or ("." not in module.__name__ and Path(file).name != "__init__.py")
         return resolve(f"{file if by_file and file.endswith('.py') else module.__name__}:{name}", overrides)

@@ -1,0 +1,131 @@
+"""What an end-to-end comparison found, worked out from its log."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from attnbench.errors import Exit
+from attnbench.measure.comparison import Outcome, Speed, interval, outcome_of, speed_of
+from attnbench.measure.figures import Terms
+from attnbench.measure.spread import Likeness, Spread, against_spread
+from attnbench.measure.stats import Ratio
+from attnbench.measure.study import Curve, Divergence, Part, Study
+from attnbench.records import FINDINGS, ModelGroup, ModelResult, Start
+from attnbench.reports.entries import starts_of
+from attnbench.store import Run
+
+_LATE_SHARE = 0.1
+_WORST_FIRST: tuple[Likeness, ...] = ("outside", "inconclusive", "within")
+
+
+def late_loss(curve: Curve) -> float:
+    """The mean over the last tenth of the steps."""
+    return statistics.fmean(curve.losses[-math.ceil(_LATE_SHARE * len(curve.losses)) :])
+
+
+_MEASURES: dict[str, Callable[[Curve], float]] = {
+    "training loss": late_loss,
+    "held-out loss": lambda curve: curve.held_out_loss,
+}
+
+
+@dataclass(frozen=True)
+class LogitFigures:
+    """Over all the sequences' tokens."""
+
+    kl: float
+    eager_kl: float
+    max_abs_error: float
+    agreement: float
+    perplexity: float
+    reference_perplexity: float
+
+
+def logit_figures(found: Sequence[Divergence]) -> LogitFigures:
+    def mean(name: str) -> float:
+        return float(sum(getattr(one, name) * one.tokens for one in found) / sum(one.tokens for one in found))
+
+    def perplexity(name: str) -> float:
+        return math.inf if mean(name) > 700 else math.exp(mean(name))
+
+    errors = [one.max_abs_error for one in found]
+    worst = math.nan if any(map(math.isnan, errors)) else max(errors)
+    return LogitFigures(
+        mean("kl"), mean("eager_kl"), worst, mean("agreement"), perplexity("loss"), perplexity("reference_loss")
+    )
+
+
+@dataclass(frozen=True)
+class EndToEnd:
+    start: Start
+    study: Study
+    terms: Terms
+    groups: list[ModelGroup]
+
+    @property
+    def names(self) -> list[str]:
+        return [kernel.name for kernel in self.start.kernels]
+
+    def of(self, part: Part) -> list[ModelGroup]:
+        return [group for group in self.groups if group.part == part]
+
+    def failures(self) -> Iterator[tuple[ModelGroup, ModelResult]]:
+        return ((group, result) for group in self.groups for result in group.results if result.status in FINDINGS)
+
+    def time_of(self, group: ModelGroup) -> tuple[Ratio, Speed] | None:
+        """B's time to first token over A's. A kernel with a finding isn't ranked."""
+        a, b = (result.timing for result in group.results)
+        if a is None or b is None or any(self.failures()):
+            return None
+        ratio = interval(a.blocks_ms, b.blocks_ms, self.terms, paired=True)
+        return ratio, speed_of(ratio, self.terms.min_effect)
+
+    @property
+    def curves(self) -> list[tuple[Curve, Curve]]:
+        """A's and B's, for each seed that both finished."""
+        pairs = (group.results for group in self.of("training"))
+        return [(a.curve, b.curve) for a, b in pairs if a.curve and b.curve and a.status == b.status == "ok"]
+
+    @property
+    def spreads(self) -> dict[str, Spread]:
+        curves, confidence = self.curves, 1 - (1 - self.terms.confidence) / len(_MEASURES)
+        return {
+            name: against_spread([measure(a) for a, _ in curves], [measure(b) for _, b in curves], confidence)
+            for name, measure in _MEASURES.items()
+            if len(curves) > 1
+        }
+
+    @property
+    def likeness(self) -> Likeness | None:
+        """The worse of the measures."""
+        found = {spread.likeness for spread in self.spreads.values()}
+        return next((likeness for likeness in _WORST_FIRST if likeness in found), None)
+
+    @property
+    def gate(self) -> Outcome | None:
+        if (limit := self.terms.most_slowdown) is None:
+            return None
+        times = [self.time_of(group) for group in self.of("first token")]
+        outcomes = [outcome_of(time[0].low, time[0].high, limit) for time in times if time]
+        if "failed" in outcomes:
+            return "failed"
+        return "passed" if outcomes.count("passed") == self.terms.cases else "undecided"
+
+    @property
+    def exit_status(self) -> Exit:
+        if any(self.failures()) or self.likeness == "outside" or self.gate == "failed":
+            return Exit.FINDING
+        if not any(all(result.status == "ok" for result in group.results) for group in self.groups):
+            return Exit.USAGE
+        return Exit.UNDECIDED if self.gate == "undecided" else Exit.CLEAN
+
+
+def end_to_end_comparisons(runs: Sequence[Run]) -> list[EndToEnd]:
+    """Oldest first."""
+    groups = [group for run in runs for group in run.model_groups]
+    return [
+        EndToEnd(start, start.study, start.terms, [group for group in groups if group.start == start.id])
+        for start in starts_of(runs)
+        if start.study and start.terms and len(start.kernels) == 2
+    ]

@@ -1,0 +1,151 @@
+"""An end-to-end comparison as sentences and tables, the same in the terminal, in Markdown and on the page."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from attnbench.records import ModelGroup, ModelResult
+from attnbench.reports.comparison import change, escaped, percent, spelt_interval, table_row
+from attnbench.reports.end_to_end import EndToEnd, logit_figures
+from attnbench.reports.screen import Screen
+from attnbench.reports.text import counted, figure, length, listed
+
+_LIKENESS = {
+    "outside": "training with it ends outside the seed spread of {a}",
+    "inconclusive": "the seeds don't settle whether it trains like {a} (raise --seeds)",
+    "within": "training with it stays within the seed spread of {a}",
+}
+_SPEEDS = {"faster": "sooner", "slower": "later", "same": "as soon", "inconclusive": "at a time too close to call"}
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    headings: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    remarks: list[str]
+
+
+def print_end_to_end(found: EndToEnd, screen: Screen) -> None:
+    screen.heading(title(found), "bold underline")
+    screen.say(subject(found))
+    for section in sections(found):
+        screen.heading(section.title)
+        if section.rows:
+            screen.table(section.headings, section.rows)
+        for remark in section.remarks:
+            screen.say(remark, indent=2)
+    screen.heading(headline(found))
+
+
+def to_markdown(found: EndToEnd) -> str:
+    lines = [f"### {escaped(title(found))}", "", f"**{escaped(headline(found))}**", "", escaped(subject(found)), ""]
+    for section in sections(found):
+        lines += [f"#### {section.title}", ""]
+        if section.rows:
+            rule = "|:--" + "|--:" * (len(section.headings) - 1) + "|"
+            lines += [table_row(section.headings), rule, *map(table_row, section.rows), ""]
+        lines += [*(f"- {escaped(remark)}" for remark in section.remarks), ""]
+    return "\n".join(lines)
+
+
+def title(found: EndToEnd) -> str:
+    return "{1} (B) against {0} (A), inside {2}".format(*found.names, found.study.model)
+
+
+def subject(found: EndToEnd) -> str:
+    study = found.study
+    weights = "pretrained" if study.pretrained else "random"
+    return (
+        f"{study.architecture}, {study.parameters:,} {weights} parameters, in {study.dtype} on "
+        f"{found.start.environment.device}. Text: {study.text}, read by {study.tokenizer}."
+    )
+
+
+def headline(found: EndToEnd) -> str:
+    """The decision, in a sentence."""
+    a, b = found.names
+    training = [_LIKENESS[found.likeness].format(a=a)] if found.likeness else []
+    if failures := dict.fromkeys(
+        f"{result.impl} ({result.status}: {group.part})" for group, result in found.failures()
+    ):
+        also = f" {b} also trains outside the seed spread of {a}." if found.likeness == "outside" else ""
+        return f"Not ranked: {listed(failures)}.{also}"
+    facts = []
+    if any(result.status == "ok" and not result.reason for group in found.of("logits") for result in group.results[1:]):
+        facts.append("the logits move no further than rounding explains")
+    for group in found.of("first token")[-1:]:
+        if time := found.time_of(group):
+            facts.append(f"the first token after {_label(group)} comes {_SPEEDS[time[1]]} ({change(time[0].estimate)})")
+    compared = any(all(result.status == "ok" for result in group.results) for group in found.groups)
+    return f"With {b}, {listed(facts + training)}." if compared and facts + training else "Nothing could be compared."
+
+
+def sections(found: EndToEnd) -> list[Section]:
+    return [_logits(found), _first_token(found), *([_training(found)] if found.study.steps else [])]
+
+
+def _logits(found: EndToEnd) -> Section:
+    study, remarks = found.study, []
+    rows: list[tuple[str, ...]] = []
+    for group in found.of("logits"):
+        for side, result in zip("AB", group.results, strict=True):
+            if result.divergences:
+                own = logit_figures(result.divergences)
+                errors = (f"{own.kl:.2e}", f"{own.eager_kl:.2e}", figure(own.max_abs_error), f"{own.agreement:.1%}")
+                rows.append((side, *errors, f"{own.perplexity:.6g}"))
+                remarks = [
+                    f"Against the model's eager attention in {study.reference_dtype} (perplexity "
+                    f"{own.reference_perplexity:.6g}), on {len(result.divergences)} held-out sequences of up to "
+                    f"{study.context} tokens, half of them padded. KL is in nats a token."
+                ]
+    headings = ("", "KL", f"eager {study.dtype}'s KL", "worst error", "same top token", "perplexity")
+    return Section("Logits", headings, rows, [*remarks, *_reasons(found.of("logits"), 1)])
+
+
+def _first_token(found: EndToEnd) -> Section:
+    groups, terms, rows = found.of("first token"), found.terms, []
+    for group in groups:
+        times = (figure(result.timing.time_ms) if result.timing else result.status for result in group.results)
+        time = found.time_of(group)
+        decision = (change(time[0].estimate), spelt_interval(time[0]), time[1]) if time else ("-", "-", "-")
+        rows.append((_label(group), *times, *decision))
+    methods = {result.timing.method for group in groups for result in group.results if result.timing}
+    remarks = [
+        f"Medians of turns; {method}. The intervals hold together with {percent(terms.confidence)} confidence. "
+        f"The minimum effect is {percent(terms.min_effect)}."
+        for method in methods
+    ]
+    if terms.most_slowdown is not None:
+        remarks.append(f"Gate, at most {percent(terms.most_slowdown)} slower: {found.gate}.")
+    headings = ("prompt", "A ms", "B ms", "B's time", "interval", "B is")
+    return Section("Time to first token", headings, rows, [*remarks, *_reasons(groups, terms.cases)])
+
+
+def _training(found: EndToEnd) -> Section:
+    study = found.study
+    rows: list[tuple[str, ...]] = [
+        (name, f"{s.a:.4f}", f"{s.b:.4f}", f"{s.low:+.4f} to {s.high:+.4f}", f"{s.spread:.4f}", s.likeness)
+        for name, s in found.spreads.items()
+    ]
+    method = (
+        f"Means of {counted(len(found.curves), 'seed')}, each {counted(study.steps, 'step')} of {study.batch} x "
+        f"{study.context} tokens at a peak rate of {study.learning_rate:g}. The training loss is over the last tenth "
+        "of the steps. The held-out loss is taken with eager attention. The spread is A's highest seed less its lowest."
+    )
+    headings = ("nats a token", "A", "B", "B less A", "seed spread", "B is")
+    remarks = [method] * bool(rows) + list(_reasons(found.of("training"), study.seeds))
+    return Section("Training", headings, rows, remarks)
+
+
+def _reasons(groups: list[ModelGroup], planned: int) -> Iterator[str]:
+    yield from dict.fromkeys(_reason(result) for group in groups for result in group.results if result.reason)
+    if len(groups) < planned:
+        yield f"Only {len(groups)} of {planned} were run."
+
+
+def _reason(result: ModelResult) -> str:
+    return f"{result.impl}: {result.status}: {result.reason.rstrip('.')}."
+
+
+def _label(group: ModelGroup) -> str:
+    return f"{length(group.prompt_len or 0)} tokens"

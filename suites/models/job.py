@@ -1,0 +1,141 @@
+"""Compare two kernels inside a model: its logits, its time to first token, and a short training run."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from importlib import util
+from pathlib import Path
+from typing import Any
+
+from attnbench.errors import UsageError
+from attnbench.measure.study import Part, Study
+from attnbench.records import ModelGroup, ModelResult
+from attnbench.registry import KernelSpec
+from attnbench.store import Run, open_log
+from attnbench.suites.compare.asked import Asked
+from attnbench.suites.models.loading import MISSING
+from attnbench.suites.models.request import Request
+from attnbench.suites.runs import Settings, start_record
+from attnbench.worker.handle import WorkerLost
+from attnbench.worker.runner import Runner, environment_of, open_runners
+
+_TASKS = "attnbench.suites.models.tasks"
+_LEAST_ROUNDS, _MOST_ROUNDS = 5, 100
+
+
+@dataclass(frozen=True)
+class _Sides:
+    """Each kernel has a worker of its own, with its own copy of the model. Only one runs at a time."""
+
+    runners: Sequence[Runner]
+    study: Study
+    tokens: Any
+
+    def ask(self, runner: Runner, part: Part, seed: int, *more: int) -> ModelResult:
+        """Whatever the kernel does, this returns."""
+        name, arguments = runner.info.name, (part, runner.spec, self.study, self.tokens, seed, *more)
+        try:
+            result: ModelResult = runner.worker.run_or_retry(f"{_TASKS}:run", *arguments)
+        except WorkerLost as lost:
+            return ModelResult(impl=name, status=lost.status, reason=lost.reason, detail=lost.detail)
+        if result.status != "ok" or part == "training":
+            _release(runner)
+        return result.but(impl=name)
+
+
+def compare_models(
+    specs: Sequence[KernelSpec], request: Request, asked: Asked, settings: Settings, seconds: float, folder: Path
+) -> Run:
+    """`seconds` is how long one prompt length is sampled for."""
+    if util.find_spec("transformers") is None:
+        raise UsageError(MISSING)
+    observer, seed = settings.observer, settings.seed
+    observer.begin("Loading kernels and model", None)
+    with ExitStack() as stack:
+        runners = stack.enter_context(open_runners(specs, settings.device, timeout_s=settings.timeout_s))
+        for runner in runners:
+            runner.require()
+        if runners[0].info.name == runners[1].info.name:
+            for runner, side in zip(runners, "AB", strict=True):
+                runner.info = runner.info.but(name=f"{runner.info.name} ({side})")
+        study, tokens, version = _prepare(runners, request)
+        sides, environment = _Sides(runners, study, tokens), environment_of(runners[0].worker)
+        environment = environment.but(versions={**environment.versions, "transformers": version})
+        # Each side has a process of its own, and the host's share of the time differs between processes.
+        terms = asked.terms("unpaired", cases=len(study.prompt_lens))
+        start = start_record("compare", settings, environment, [runner.info for runner in runners])
+        log = stack.enter_context(open_log(folder))
+        log.append(start := start.but(terms=terms, study=study))
+
+        def record(part: Part, results: Sequence[ModelResult], **facts: Any) -> None:
+            of_a, of_b = results
+            log.append(ModelGroup(start=start.id, part=part, results=(of_a, of_b), **{"seed": seed, **facts}))
+            observer.advance()
+
+        observer.begin("End to end", 1 + len(study.prompt_lens) + study.seeds)
+        observer.working_on("logits")
+        record("logits", [sides.ask(runner, "logits", seed) for runner in runners])
+        for length in study.prompt_lens:
+            observer.working_on(f"first token after {length}")
+            record("first token", _take_turns(sides, seed, length, seconds), prompt_len=length)
+        for runner in runners:
+            _release(runner)
+        for own_seed in range(seed, seed + study.seeds):
+            observer.working_on(f"training with seed {own_seed}")
+            trained = _judge_blow_ups([sides.ask(runner, "training", own_seed) for runner in runners])
+            record("training", trained, seed=own_seed)
+            if any(result.status != "ok" for result in trained):
+                break
+        return log.run
+
+
+def _prepare(runners: Sequence[Runner], request: Request) -> tuple[Study, Any, str]:
+    """Both workers do it, so that they import transformers side by side."""
+    for runner in runners:
+        runner.worker.submit("attnbench.suites.models.subject:prepare", request)
+    try:
+        prepared: list[tuple[Study, Any, str]] = [runner.worker.answer() for runner in runners]
+    except WorkerLost as lost:
+        raise UsageError(f"Can't load {request.model}: {lost.reason}.\n{lost.detail}".strip()) from None
+    return prepared[0]
+
+
+def _release(runner: Runner) -> None:
+    with suppress(WorkerLost):
+        if runner.worker.running:
+            runner.worker.run(f"{_TASKS}:release")
+
+
+def _take_turns(sides: _Sides, seed: int, length: int, seconds: float) -> list[ModelResult]:
+    """The first turn warms up. The clock ends the sampling, never the result, so the interval is looked at once."""
+    results = [sides.ask(runner, "first token", seed, length) for runner in sides.runners]
+    blocks: list[list[list[float]]] = [[] for _ in results]
+    deadline = time.monotonic() + seconds
+    for number in range(_MOST_ROUNDS):
+        if number >= _LEAST_ROUNDS and time.monotonic() > deadline:
+            break
+        for side in (1, 0) if number % 2 else (0, 1):
+            if results[side].status == "ok":
+                results[side] = sides.ask(sides.runners[side], "first token", seed, length)
+                blocks[side] += timing.blocks_ms if (timing := results[side].timing) else []
+    return [
+        result.but(timing=result.timing.but(blocks_ms=own)) if result.timing else result
+        for result, own in zip(results, blocks, strict=True)
+    ]
+
+
+def _judge_blow_ups(results: Sequence[ModelResult]) -> list[ModelResult]:
+    """A loss that is not finite is a kernel's fault only if the other kernel trains."""
+    finite = [result.curve is not None and math.isfinite(result.curve.held_out_loss) for result in results]
+    judged = []
+    for result, is_finite in zip(results, finite, strict=True):
+        if result.curve is not None and not is_finite:
+            reason = f"the loss is not finite by step {len(result.curve.losses)}"
+            if any(finite):
+                result = result.but(status="wrong", reason=f"{reason}, though it stays so with the other kernel")
+            else:
+                result = result.but(status="unsupported", reason=f"{reason}; try a lower --learning-rate")
+        judged.append(result)
+    return judged

@@ -1,0 +1,145 @@
+"""What a comparison asks of a kernel's worker. Each task is whole by itself, so a new worker can take the next."""
+
+import functools
+import gc
+import inspect
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnbench.call import BadResult
+from attnbench.device import is_poisoned, release_memory, synchronize
+from attnbench.errors import UsageError
+from attnbench.failures import headline, result_of_error
+from attnbench.kernel import load
+from attnbench.measure.figures import Timing
+from attnbench.measure.study import Study
+from attnbench.records import ModelResult
+from attnbench.registry import KernelSpec
+from attnbench.suites.models.adapter import Adapter
+from attnbench.suites.models.interface import register, switch
+from attnbench.suites.models.logits import divergences, fault_in
+from attnbench.suites.models.subject import Tokens, build
+from attnbench.suites.models.training import train
+from attnbench.tensors import TORCH_DTYPES
+from attnbench.worker.stage import kernel_stage
+
+_METHOD = "host clock, from the prompt on the device to its first token on the host; batch 1, KV cache filled"
+# A turn holds as many calls as begin within this time.
+_TURN_S = 0.05
+
+
+class _Side:
+    def __init__(self, device: torch.device, spec: KernelSpec, study: Study, tokens: Tokens, seed: int) -> None:
+        self.device, self.spec, self.study, self.tokens, self.seed = device, spec, study, tokens, seed
+        self.attention = _attention(spec.model_dump_json())
+
+    def model(self) -> Any:
+        return _resident_model(self.study, self.device, self.seed)
+
+
+def run(device: torch.device, part: str, spec: KernelSpec, study: Study, tokens: Tokens, *more: int) -> ModelResult:
+    """`more` is the seed, and for the first token the prompt's length."""
+    tasks: dict[str, Callable[..., ModelResult]] = {
+        "logits": _logits,
+        "first token": _first_token,
+        "training": _training,
+    }
+    try:
+        return tasks[part](_Side(device, spec, study, tokens, more[0]), *more[1:])
+    except UsageError:
+        raise
+    except BadResult as error:
+        return ModelResult(impl=spec.name, status="wrong", reason=headline(error))
+    except (Exception, SystemExit) as error:
+        failed = result_of_error(spec.name, error, may_decline=True)
+        return ModelResult(impl=spec.name, status=failed.status, reason=failed.reason, detail=failed.detail)
+
+
+def release(device: torch.device) -> None:
+    """Drop the model, since the other kernel's worker shares the device."""
+    _resident_model.cache_clear()
+    gc.collect()
+    if not is_poisoned(device):
+        release_memory(device)
+
+
+@functools.lru_cache(maxsize=1)
+def _resident_model(study: Study, device: torch.device, seed: int) -> Any:
+    return build(study, device, TORCH_DTYPES[study.dtype], seed).eval()
+
+
+class _Attention:
+    """The kernel as transformers knows it, and whether a model has called it."""
+
+    def __init__(self, spec: KernelSpec) -> None:
+        with kernel_stage():
+            self.adapter = Adapter(load(spec))
+        self.name, self.was_called = register(self), False
+
+    def __call__(self, *tensors: Any, **given: Any) -> tuple[Tensor, None]:
+        self.was_called = True
+        return self.adapter(*tensors, **given)
+
+
+@functools.cache
+def _attention(spec: str) -> _Attention:
+    return _Attention(KernelSpec.model_validate_json(spec))
+
+
+@torch.no_grad()
+def _logits(side: _Side) -> ModelResult:
+    model, impl = side.model(), side.spec.name
+
+    def with_kernel(inputs: dict[str, Any]) -> Tensor:
+        switch(model, side.attention.name)
+        with kernel_stage():
+            logits: Tensor = model(**inputs).logits
+            synchronize(side.device)
+        if not side.attention.was_called:
+            raise UsageError(f"{side.study.architecture} makes no call through transformers' attention interface.")
+        switch(model, "eager")
+        return logits
+
+    switch(model, "eager")
+    found = tuple(divergences(model, side.study, side.tokens, with_kernel))
+    precision = side.attention.adapter.kernel.info.precision
+    is_coarse = precision == "fp8" or (precision == "tf32" and side.study.dtype == "fp32")
+    if fault := fault_in(found, judge_size=not is_coarse):
+        return ModelResult(impl=impl, status="wrong", reason=fault, divergences=found)
+    reason = f"its divergence is not judged, since it declares {precision} precision" if is_coarse else ""
+    return ModelResult(impl=impl, status="ok", reason=reason, divergences=found)
+
+
+@torch.no_grad()
+def _first_token(side: _Side, length: int) -> ModelResult:
+    """One turn."""
+    model, impl = side.model(), side.spec.name
+    switch(model, side.attention.name)
+    inputs: dict[str, Any] = {"input_ids": torch.tensor(np.resize(side.tokens, (1, length)), device=side.device)}
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        inputs["logits_to_keep"] = 1
+    samples: list[float] = []
+    with kernel_stage():
+        while sum(samples) < 1e3 * _TURN_S:
+            synchronize(side.device)
+            began = time.perf_counter()
+            logits = model(**inputs, use_cache=True).logits[0, -1]
+            logits.argmax().item()
+            # Work that a kernel left on another stream counts too.
+            synchronize(side.device)
+            samples.append(1e3 * (time.perf_counter() - began))
+    if not logits.isfinite().all():
+        return ModelResult(impl=impl, status="wrong", reason="the model's logits are not finite")
+    return ModelResult(impl=impl, status="ok", timing=Timing(regime="burst", method=_METHOD, blocks_ms=[samples]))
+
+
+def _training(side: _Side) -> ModelResult:
+    model = build(side.study, side.device, torch.float32, side.seed)
+    switch(model, side.attention.name)
+    curve = train(model, side.study, side.tokens, side.seed)
+    return ModelResult(impl=side.spec.name, status="ok", curve=curve)
