@@ -18,6 +18,7 @@ _FUNCTIONS = {
     "triton": "triton_example:attention",
     "tensorized": "in_house:tensorized",
     "tensorized-off": "in_house:tensorized_off",
+    "tensorized-portable": "in_house:tensorized_portable",
 }
 
 TABLE = {name: f"{__name__}.{function}" for name, function in _FUNCTIONS.items()}

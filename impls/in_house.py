@@ -17,10 +17,11 @@ def _backend() -> Any:
     return import_module("attnbench.impls.tensorized")
 
 
-def _declare(name: str, function: str, summary: str) -> Callable[..., Attended]:
-    check = needs_package("cuda-bindings", "pip install cuda-bindings", _backend, needs_gpu((9, 0), (9, 0)))
+def _declare(name: str, function: str, summary: str, *, portable: bool = False) -> Callable[..., Attended]:
+    card = needs_gpu((8, 0)) if portable else needs_gpu((9, 0), (9, 0))
+    check = needs_package("cuda-bindings", "pip install cuda-bindings", _backend, card)
 
-    @register(name, dtypes=HALF, lacks=["backward", "value-dim"], unavailable=check)
+    @register(name, dtypes=HALF, lacks=["value-dim", *["backward"] * portable], unavailable=check)
     def kernel(
         q: Tensor,
         k: Tensor,
@@ -35,6 +36,8 @@ def _declare(name: str, function: str, summary: str) -> Callable[..., Attended]:
         cu_seqlens_k: Tensor | None = None,
         max_seqlen_q: int | None = None,
         max_seqlen_k: int | None = None,
+        cache_seqlens: Tensor | None = None,
+        block_table: Tensor | None = None,
         return_lse: bool = False,
     ) -> Attended:
         returned = getattr(_backend(), function)(
@@ -50,6 +53,8 @@ def _declare(name: str, function: str, summary: str) -> Callable[..., Attended]:
             cu_seqlens_k=cu_seqlens_k,
             max_seqlen_q=max_seqlen_q,
             max_seqlen_k=max_seqlen_k,
+            cache_seqlens=cache_seqlens,
+            block_table=block_table,
             return_lse=return_lse,
         )
         return cast(Attended, returned)
@@ -61,4 +66,7 @@ def _declare(name: str, function: str, summary: str) -> Callable[..., Attended]:
 tensorized = _declare("tensorized", "attention", "Our Hopper kernel, with the softmax's row sum on the tensor cores.")
 tensorized_off = _declare(
     "tensorized-off", "attention_off", "The same kernel, with all of softmax on the vector units."
+)
+tensorized_portable = _declare(
+    "tensorized-portable", "attention_portable", "Our forward kernel for Ampere and later, on mma.sync.", portable=True
 )

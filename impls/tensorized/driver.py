@@ -18,12 +18,15 @@ def checked(reply: tuple[Any, ...]) -> Any:
     return reply[-1]
 
 
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+
+
 def require_hopper(device: torch.device) -> None:
-    if device.type != "cuda":
-        raise NotImplementedError(f"tensorized needs a Hopper GPU (H100 or H200), but q is on {device}")
-    if torch.cuda.get_device_capability(device) != (9, 0):
-        name = torch.cuda.get_device_name(device)
-        raise NotImplementedError(f"tensorized needs a Hopper GPU (H100 or H200), but {device} is {name}")
+    if not is_hopper(device):
+        name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+        raise NotImplementedError(f"tensorized's backward pass needs an H100 or H200, but q is on {device}{name}")
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""From tensors to a launch. Whatever can be decided without their addresses is decided once, in _plan."""
+"""From tensors to a launch of the Hopper kernel. What needs no address is decided once, in _plan."""
 
 import functools
 import math
@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnbench.impls.tensorized.driver import require_hopper
 from attnbench.impls.tensorized.launch import Launch
 from attnbench.impls.tensorized.request import Call, layout_of, read_request
 from attnbench.impls.tensorized.tensor_map import addressable, is_addressable
@@ -27,7 +26,6 @@ class _Plan:
 def _plan(tensorized: bool, *fields: Any) -> _Plan:
     call = Call(*fields)
     request = read_request(call)
-    require_hopper(call.q[3])
     lse_shape = (*call.q[0][:-3], request.heads, request.seq_q) if request.return_lse else None
     if 0 in (request.batch, request.heads, request.seq_q, request.seq_k):
         return _Plan(lse_shape)
@@ -46,11 +44,6 @@ def forward(
     starts_k: Tensor | None,
     options: tuple[float | None, bool, tuple[int, ...], float, bool],
 ) -> Tensor | tuple[Tensor, Tensor]:
-    wants_grad = q.requires_grad or k.requires_grad or v.requires_grad or (slopes is not None and slopes.requires_grad)
-    if wants_grad and torch.is_grad_enabled():
-        raise NotImplementedError(
-            "tensorized has no backward pass, but an input requires grad: detach it or use torch.no_grad()"
-        )
     extras = [None if tensor is None else tensor.contiguous() for tensor in (slopes, starts_q, starts_k)]
     layouts = [None if tensor is None else layout_of(tensor) for tensor in (q, k, v, *extras)]
     plan = _plan(tensorized, *layouts, *options)

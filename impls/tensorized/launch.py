@@ -13,7 +13,7 @@ from attnbench.impls.tensorized.request import Call, Request
 from attnbench.impls.tensorized.tensor_map import MAP_BYTES, TensorMap
 from attnbench.impls.tensorized.variant import Variant
 
-SECTION_BYTES = 8 * 2**20
+SECTION_BYTES = 16 * 2**20
 """The keys and values that are worked on at a time. They must stay in L2 beside the queries and the output."""
 
 # Params in cuda/problem.cuh: four tensor maps, six pointers and the scalars, padded to the maps' alignment.
@@ -52,15 +52,15 @@ class Launch:
 
         shape = call.q[0]
         out_strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        key_rows = variant.block_keys // variant.cluster
+        key_rows = variant.block_keys
         boxes = [(*call.q[:2], 64), (*call.k[:2], key_rows), (*call.v[:2], key_rows), (shape, out_strides, 16)]
         self._maps = [TensorMap(params + i * MAP_BYTES, *box) for i, box in enumerate(boxes)]
 
-        row_tiles = -(-request.seq_q // variant.cluster_rows)
+        row_tiles = -(-request.seq_q // variant.tile_rows)
         most_tiles = request.heads * (row_tiles + request.batch - 1 if request.packed else row_tiles * request.batch)
-        clusters = min(most_tiles, torch.cuda.get_device_properties(device).multi_processor_count // variant.cluster)
-        self._geometry = (clusters * variant.cluster, 1, 1, variant.threads, 1, 1, variant.shared_bytes)
-        self._draws_tickets = variant.cluster == 1 and most_tiles > 2 * clusters
+        blocks = min(most_tiles, torch.cuda.get_device_properties(device).multi_processor_count)
+        self._geometry = (blocks, 1, 1, variant.threads, 1, 1, variant.shared_bytes)
+        self._draws_tickets = most_tiles > 2 * blocks
 
     def __call__(self, q: int, k: int, v: int, out: int, lse: int, slopes: int, starts_q: int, starts_k: int) -> None:
         """Takes addresses, 0 for what is absent."""

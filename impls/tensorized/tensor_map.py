@@ -1,5 +1,6 @@
 """Describes tensors to the copy engine (TMA)."""
 
+import ctypes
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +12,12 @@ from attnbench.impls.tensorized.request import Layout, layout_of
 from attnbench.impls.tensorized.variant import PANEL_COLUMNS
 
 MAP_BYTES = 128
+_PACKED_ROWS = 2**30
+
+# This bit of a map's second word lets the copy engine read anywhere in the first 128 KiB. Drivers set it also for
+# strided tensors that are smaller, and NVIDIA's advice is to clear it (known issues of driver 595.71).
+_SPREAD_BIT = 1 << 21
+_SPREAD_BYTES = 128 * 1024
 
 
 def is_addressable(layout: Layout) -> bool:
@@ -34,18 +41,25 @@ class TensorMap:
         *outer, rows, heads, dim = shape
         steps = [2 * stride if size > 1 else 16 for size, stride in zip(shape[:-1], strides[:-1], strict=True)]
         row_step, head_step = steps[-2:]
-        # See Params in cuda/problem.cuh: a packed tensor's row and end coordinates add up to `rows` too much.
-        batches, batch_step, self._bias = (outer[0], steps[0], 0) if outer else (rows + 1, row_step, rows * row_step)
-        self._geometry = (dim, rows, heads, batches), (row_step, head_step, batch_step), (PANEL_COLUMNS, box_rows, 1, 1)
+        if outer:
+            sizes, steps = [dim, rows, heads, outer[0]], [row_step, head_step, steps[0]]
+        else:
+            # See origin_of() in cuda/hopper.cuh. The last axis steps back by wrapping around 2^64. An address moved
+            # back instead would fault: for elements outside the tensor, the copy engine reads at that address.
+            sizes = [dim, _PACKED_ROWS, heads, rows + 1, _PACKED_ROWS + 1]
+            steps = [row_step, head_step, row_step, -row_step % (2**64 // _PACKED_ROWS)]
+        self._geometry = sizes, steps, [PANEL_COLUMNS, box_rows, *[1] * (len(sizes) - 2)]
+        span = 2 + 2 * sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        self._is_small = span < _SPREAD_BYTES
         self._place = place
         self._map = cu.CUtensorMap(_ptr=place)
         self.address = 0
 
     def point_at(self, address: int) -> None:
-        if address <= self._bias:
-            raise NotImplementedError("tensorized can't take packed sequences that are larger than their own address")
         if self.address:
-            checked(cu.cuTensorMapReplaceAddress(self._map, address - self._bias))
+            checked(cu.cuTensorMapReplaceAddress(self._map, address))
         else:
-            encode_tensor_map(self._place, address - self._bias, *self._geometry)
+            encode_tensor_map(self._place, address, *self._geometry)
+        if self._is_small:
+            ctypes.c_uint64.from_address(self._place + 8).value &= ~_SPREAD_BIT
         self.address = address

@@ -11,9 +11,10 @@ from attnbench.impls.tensorized.variant import Variant
 _TILINGS = (
     Variant(dim=64, k_stages=4, v_stages=4, q_register_steps=4, early_weights=16),
     Variant(dim=96, q_register_steps=6),
-    Variant(dim=128, q_register_steps=8, k_stages=3, late_v=True),
-    Variant(dim=192, block_keys=96, staged_output=False, late_v=True),
-    Variant(dim=256, block_keys=64, q_register_steps=8, k_stages=3, staged_output=False, late_v=True),
+    Variant(dim=128, q_register_steps=8, k_stages=3, early_weights=16),
+    Variant(dim=192, block_keys=96, staged_output=False),
+    # The products take four times as long as the softmax here, so more work for the tensor cores only costs.
+    Variant(dim=256, block_keys=64, q_register_steps=8, k_stages=3, staged_output=False, row_sum=False),
 )
 _LONG_64 = Variant(dim=64, warpgroups=3, q_stages=2, k_stages=3, v_stages=3, early_weights=8)
 
@@ -31,7 +32,7 @@ def choose_variant(request: Request, *, tensorized: bool) -> Variant:
         alibi=request.alibi,
         any_scale=request.scale < 1e-30,
         write_lse=request.return_lse,
-        row_sum=tiling.row_sum if tensorized else 0,
+        row_sum=tiling.row_sum and tensorized,
     )
 
 
@@ -40,13 +41,15 @@ _FEATURES = ("bf16", "row_sum", "write_lse", "packed", "left_window", "softcap",
 
 def _with_features(tiling: Variant, present: Iterable[str]) -> Variant:
     features: dict[str, Any] = dict.fromkeys(_FEATURES, False) | dict.fromkeys(present, True)
+    features["row_sum"] &= tiling.row_sum
     return replace(tiling, **features)
 
 
 def covering_set() -> list[Variant]:
     """Each tiling as it is mostly used, and with the features that need the most registers."""
     mixes = (("bf16", "row_sum"), ("bf16",), ("row_sum", "write_lse", "packed", "left_window"), _FEATURES)
-    return [_with_features(tiling, mix) for tiling in (*_TILINGS, _LONG_64) for mix in mixes]
+    unchosen = [replace(_TILINGS[0], shift=True), replace(_TILINGS[0], lazy_rescale=False, polynomial_every=8)]
+    return [*(_with_features(tiling, mix) for tiling in (*_TILINGS, _LONG_64) for mix in mixes), *unchosen]
 
 
 def every_variant() -> list[Variant]:

@@ -41,14 +41,14 @@ class Variant:
     early_weights: int = 0
     """How many of a thread's exponentials are taken before the previous product with V has finished."""
     staged_output: bool = True
-    cluster: int = 1
-    ping_pong: int = 1
-    late_v: bool = False
 
     # How the softmax is done.
-    row_sum: int = 1
+    row_sum: bool = True
+    """On the tensor cores, from columns of ones beside V."""
     shift: bool = False
+    """The peak is subtracted on the tensor cores, by one more step of the scores' product."""
     lazy_rescale: bool = True
+    """Peaks are raised only when a weight overflows."""
     polynomial_every: int = 0
     """Every n-th exponential is a polynomial; 0 for none."""
 
@@ -57,8 +57,8 @@ class Variant:
         return 128 * (self.warpgroups + 1)
 
     @property
-    def cluster_rows(self) -> int:
-        return 64 * self.warpgroups * self.cluster
+    def tile_rows(self) -> int:
+        return 64 * self.warpgroups
 
     @property
     def shared_bytes(self) -> int:
@@ -66,14 +66,14 @@ class Variant:
         panels = -(-self.dim // PANEL_COLUMNS)
         query_rows = 64 * self.warpgroups * (self.q_stages + self.staged_output)
         key_rows = self.block_keys * (self.k_stages + self.v_stages)
-        ones_rows = 16 + (self.block_keys * self.v_stages if self.row_sum == 3 else 0)
+        ones_rows = 16
         return 128 * (panels * (query_rows + key_rows) + ones_rows) + 1024
 
     def headers(self) -> dict[str, str]:
         producer, consumer = {2: (24, 240), 3: (32, 160)}[self.warpgroups]
         derived = {"shared_bytes": self.shared_bytes, "producer_registers": producer, "consumer_registers": consumer}
-        widths = {self.block_keys, self.dim, PANEL_COLUMNS + 8, self.dim - PANEL_COLUMNS, 8, self.dim + 8}
+        widths = {self.block_keys, self.dim, PANEL_COLUMNS + 8, self.dim - PANEL_COLUMNS}
         return {
             "config.cuh": config_header(asdict(self) | derived),
-            "widths.cuh": widths_header((width for width in widths if 0 < width <= 256), bf16=self.bf16),
+            "widths.cuh": widths_header((width for width in widths if width), bf16=self.bf16),
         }

@@ -13,8 +13,8 @@ struct Consumer {
   Storage& shared;
   const int warp;  // among the consumers
   Ring<Q_STAGES> q_ring{shared.q_ring[warp / 4]};
-  Ring<K_STAGES, CLUSTER> k_ring{shared.k_ring};
-  Ring<V_STAGES, CLUSTER> v_ring{shared.v_ring};
+  Ring<K_STAGES> k_ring{shared.k_ring};
+  Ring<V_STAGES> v_ring{shared.v_ring};
   Turns turns{warp / 4};
 
   ScoreProduct qk;
@@ -42,7 +42,7 @@ struct Consumer {
       const int clear_to = uniform(visibility(tile).last_clear_start(BLOCK_KEYS));
       const auto take_scores = [&](int key) {
         k_ring.release();
-        if (Q_ALL_IN_REGISTERS ? false : key == first_key) q_ring.release();
+        if (!Q_ALL_IN_REGISTERS && key == first_key) q_ring.release();
         if constexpr (SCALED_EARLY) scale_and_cap(scores, p.scale, p.cap);
         if constexpr (ALIBI) add_alibi(scores, tile.slope, visibility(tile).diagonal - key);
         if (__builtin_expect(key > clear_to || (LEFT_WINDOW && key < clear_from), 0)) visibility(tile).mask(scores, key);
@@ -92,16 +92,15 @@ struct Consumer {
 
   DEVICE void start_scores_and_values(bool add) {
     k_ring.wait_until_full();
-    if constexpr (!LATE_V) v_ring.wait_until_full();
     turns.take();
     pin(weights), pin(pv.values);
     begin_products();
     if constexpr (SHIFT) shift.start(scores, shared);
     qk.start(scores, shared, k_ring.stage(), SHIFT);
-    if constexpr (PING_PONG == 2) turns.pass();
-    if constexpr (LATE_V) v_ring.wait_until_full(), begin_products();
+    v_ring.wait_until_full();
+    begin_products();
     pv.start(weights, shared, v_ring.stage(), add);
-    if constexpr (PING_PONG == 1) turns.pass();
+    turns.pass();
   }
 
   DEVICE void start_last_values(bool add) {
@@ -156,11 +155,7 @@ struct Consumer {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
-#if CLUSTER > 1
-    __cluster_dims__(CLUSTER, 1, 1)
-#endif
-    tensorized_forward(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1) tensorized_forward(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   Storage& shared = *reinterpret_cast<Storage*>(memory);
   const int warp = uniform(threadIdx.x / 32);

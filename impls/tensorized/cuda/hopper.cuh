@@ -1,4 +1,4 @@
-// Hopper's asynchronous machinery: memory barriers, the copy engine (TMA), clusters and register budgets.
+// Hopper's asynchronous machinery: memory barriers, the copy engine (TMA) and register budgets.
 #pragma once
 #include "ptx.cuh"
 
@@ -11,21 +11,21 @@ struct Origin {
   int row, head, batch;
 };
 
+// The copy engine must never touch the next packed sequence. So a packed tensor's row axis is PACKED_ROWS long, each
+// sequence is placed at its end, and the batch axis steps by one row, to where the sequence really ends. A fifth axis
+// takes the PACKED_ROWS off again: see tensor_map.py.
+constexpr int PACKED_ROWS = 1 << 30;
+
+DEVICE Origin origin_of(int batch, int start, int length, int row, int head) {
+  return PACKED ? Origin{PACKED_ROWS - length + row, head, start + length} : Origin{row, head, batch};
+}
+
 DEVICE void barrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
 DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
-DEVICE u32 address_in_block(u32 address, int rank) {
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-  return address;
-}
-
-DEVICE void barrier_arrive_in_block(u32 barrier, int rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(barrier, rank)) : "memory");
 }
 
 DEVICE void barrier_expect(u32 barrier, int bytes) {
@@ -42,13 +42,6 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
 
 // Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-DEVICE int cluster_rank() { return blockIdx.x % CLUSTER; }
-
-DEVICE void sync_cluster() {
-  if constexpr (CLUSTER == 1) __syncthreads();
-  else asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
 
 DEVICE bool elect_one() {
   u32 elected;
@@ -68,10 +61,18 @@ DEVICE void grow_registers() {
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
+#if PACKED
+#define RANK "5d"
+#define BOX "[%0, {%1, %2, %3, %4, %5}]"
+#else
+#define RANK "4d"
+#define BOX "[%0, {%1, %2, %3, %4}]"
+#endif
+#define BOX_OPERANDS "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(PACKED_ROWS)
+#define LOAD_BOX "cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes"
+
 DEVICE void prefetch_box(const TensorMap& map, int column, Origin at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(column),
-               "r"(at.row), "r"(at.head), "r"(at.batch)
-               : "memory");
+  asm volatile("cp.async.bulk.prefetch.tensor." RANK ".L2.global " BOX ";" ::BOX_OPERANDS : "memory");
 }
 
 // For data that no other block will want from L2.
@@ -81,29 +82,19 @@ DEVICE u64 evict_first() {
   return policy;
 }
 
-#define LOAD_BOX "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#define BOX_OPERANDS "r"(to), "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(barrier)
-
 // Elements outside the tensor arrive as zeros.
-DEVICE void load_private_box(u32 to, const TensorMap& map, int column, Origin at, u32 barrier) {
-  asm volatile(LOAD_BOX ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::BOX_OPERANDS, "l"(evict_first())
-               : "memory");
+DEVICE void load_shared_box(u32 to, const TensorMap& map, int column, Origin at, u32 barrier) {
+  asm volatile(LOAD_BOX " [%6], " BOX ", [%7];" ::BOX_OPERANDS, "r"(to), "r"(barrier) : "memory");
 }
 
-// Delivers to the same place in every block of the cluster.
-DEVICE void load_shared_box(u32 to, const TensorMap& map, int column, Origin at, u32 barrier) {
-  if constexpr (CLUSTER == 1) asm volatile(LOAD_BOX " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::BOX_OPERANDS : "memory");
-  else
-    asm volatile(LOAD_BOX ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::BOX_OPERANDS,
-                 "h"(static_cast<unsigned short>((1 << CLUSTER) - 1))
-                 : "memory");
+DEVICE void load_private_box(u32 to, const TensorMap& map, int column, Origin at, u32 barrier) {
+  asm volatile(LOAD_BOX ".L2::cache_hint [%6], " BOX ", [%7], %8;" ::BOX_OPERANDS, "r"(to), "r"(barrier), "l"(evict_first())
+               : "memory");
 }
 
 // Elements outside the tensor are dropped.
 DEVICE void store_box(u32 from, const TensorMap& map, int column, Origin at) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(from),
-               "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch)
-               : "memory");
+  asm volatile("cp.async.bulk.tensor." RANK ".global.shared::cta.bulk_group " BOX ", [%6];" ::BOX_OPERANDS, "r"(from) : "memory");
 }
 
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

@@ -3,13 +3,9 @@
 #pragma once
 #include "storage.cuh"
 
-// Each block of a cluster fetches its share of the rows, for all of them.
-template <int STAGES, int PANELS_PER_STAGE>
-DEVICE void load_block(Ring<STAGES, CLUSTER>& ring, char (&buffers)[STAGES][PANELS_PER_STAGE][KV_PANEL_BYTES],
-                       const TensorMap& map, Origin at) {
-  const int share = cluster_rank() * (BLOCK_KEYS / CLUSTER);
-  const u32 to = shared_address(buffers) + ring.stage() * sizeof(buffers[0]) + share * ROW_BYTES;
-  at.row += share;
+template <int STAGES>
+DEVICE void load_block(Ring<STAGES>& ring, char (&buffers)[STAGES][PANELS][KV_PANEL_BYTES], const TensorMap& map, Origin at) {
+  const u32 to = shared_address(buffers) + ring.stage() * sizeof(buffers[0]);
   ring.wait_until_empty();
   barrier_expect(ring.full(), PANELS * KV_PANEL_BYTES);
   UNROLL for (int panel = 0; panel < PANELS; ++panel)
@@ -37,8 +33,8 @@ DEVICE void prefetch_queries(const Params& p, Origin at) {
 DEVICE void load_tiles(const Params& p, Storage& shared) {
   // Asking this many blocks before a tile's end hides the scheduler; asking sooner would balance worse.
   constexpr int NOTICE = 3;
-  Ring<K_STAGES, CLUSTER> k_ring(shared.k_ring);
-  Ring<V_STAGES, CLUSTER> v_ring(shared.v_ring);
+  Ring<K_STAGES> k_ring(shared.k_ring);
+  Ring<V_STAGES> v_ring(shared.v_ring);
   Origin values{-1};
   for (u32 number = 0;; ++number) {
     const Tile& tile = shared.tiles.wait_for(number);
@@ -57,5 +53,4 @@ DEVICE void load_tiles(const Params& p, Storage& shared) {
     }
   }
   if (values.row >= 0) load_block(v_ring, shared.v, p.v, values);
-  if constexpr (CLUSTER > 1) k_ring.drain(), v_ring.drain();
 }

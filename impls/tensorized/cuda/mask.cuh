@@ -5,6 +5,13 @@
 // Plain scores stay unscaled until the exponential. These must be brought to log2 units first.
 constexpr bool SCALED_EARLY = SOFTCAP || ALIBI || ANY_SCALE;
 
+// Hides the columns outside [begin, end) of one of a thread's two rows, both counted from the thread's first column.
+template <int N>
+DEVICE void mask_row(float (&scores)[N], int half, int begin, int end) {
+  UNROLL for (int i = 0; i < N; ++i)
+    if (half_of(i) == half && (column_of(i) >= end || (LEFT_WINDOW && column_of(i) < begin))) scores[i] = -INF;
+}
+
 // Which keys a warp's 16 rows see.
 struct Visibility {
   int diagonal;  // the key on the first row's diagonal
@@ -18,9 +25,7 @@ struct Visibility {
   DEVICE void mask(float (&scores)[N], int first_key) const {
     UNROLL for (int half = 0; half < 2; ++half) {
       const int centre = diagonal + thread_row(half), origin = first_key + thread_column();
-      const int begin = centre - left - origin, end = min(centre + right + 1, keys) - origin;
-      UNROLL for (int i = 0; i < N; ++i)
-        if (half_of(i) == half && (column_of(i) >= end || (LEFT_WINDOW && column_of(i) < begin))) scores[i] = -INF;
+      mask_row(scores, half, centre - left - origin, min(centre + right + 1, keys) - origin);
     }
   }
 };
@@ -31,10 +36,16 @@ DEVICE void scale_and_cap(float (&scores)[N], float scale, float cap) {
   UNROLL for (int i = 0; i < N; ++i) scores[i] = SOFTCAP ? cap * tanhf(scores[i] * scale) : scores[i] * scale;
 }
 
+// `distance` is from the thread's first key to the row's diagonal.
+template <int N>
+DEVICE void add_alibi_row(float (&scores)[N], int half, float slope, float distance) {
+  UNROLL for (int i = 0; i < N; ++i)
+    if (half_of(i) == half) scores[i] = fmaf(-slope, fabsf(distance - column_of(i)), scores[i]);
+}
+
 // `distance` is from the block's first key to the diagonal of the warp's first row.
 template <int N>
 DEVICE void add_alibi(float (&scores)[N], float slope, int distance) {
-  const float first = distance + thread_row(0) - thread_column();
-  UNROLL for (int i = 0; i < N; ++i)
-    scores[i] = fmaf(-slope, fabsf(first + (8 * half_of(i) - column_of(i))), scores[i]);
+  UNROLL for (int half = 0; half < 2; ++half)
+    add_alibi_row(scores, half, slope, distance + thread_row(half) - thread_column());
 }

@@ -15,8 +15,8 @@ struct RingBarriers {
   }
 };
 
-// One side's place in a ring whose buffers are filled together by BLOCKS blocks of a cluster.
-template <int STAGES, int BLOCKS = 1>
+// One side's place in a ring.
+template <int STAGES>
 struct Ring {
   u32 barriers;
   u32 count = 0;  // buffers passed, modulo 2 * STAGES or a multiple of it
@@ -39,16 +39,8 @@ struct Ring {
 
   // Each reading warp calls this once for each buffer.
   DEVICE void release() {
-    if (lane() < BLOCKS) {
-      if constexpr (BLOCKS == 1) barrier_arrive(empty());
-      else barrier_arrive_in_block(empty(), lane());
-    }
+    if (lane() == 0) barrier_arrive(empty());
     advance();
-  }
-
-  // A block must outlive the arrivals that its neighbours send to it.
-  DEVICE void drain() {
-    for (int stage = 0; stage < STAGES; ++stage, advance()) wait_until_empty();
   }
 };
 
@@ -59,10 +51,6 @@ struct Turns {
   DEVICE explicit Turns(int warpgroup) : mine(1 + warpgroup), next(1 + (warpgroup + 1) % WARPGROUPS) {
     if (warpgroup == WARPGROUPS - 1) pass();
   }
-  DEVICE void take() const {
-    if constexpr (PING_PONG) asm volatile("bar.sync %0, 256;" ::"r"(mine) : "memory");
-  }
-  DEVICE void pass() const {
-    if constexpr (PING_PONG) asm volatile("bar.arrive %0, 256;" ::"r"(next) : "memory");
-  }
+  DEVICE void take() const { asm volatile("bar.sync %0, 256;" ::"r"(mine) : "memory"); }
+  DEVICE void pass() const { asm volatile("bar.arrive %0, 256;" ::"r"(next) : "memory"); }
 };

@@ -6,8 +6,6 @@ constexpr int TILE_ROWS = 64 * WARPGROUPS;
 
 // Mirrored by Params in launch.py.
 struct Params {
-  // (column, row, head, batch). Packed sequences replace the batch by the row where a sequence ends, and count rows
-  // so that this end is the end of the row axis: the copy engine then never touches the next sequence.
   TensorMap q, k, v, o;
   u32* out;
   float* lse;

@@ -48,7 +48,7 @@ struct ShiftProduct {
 // Output += weights V. The tensorized row sum widens V by eight columns of ones, so that the sum of the weights
 // comes out of the same instruction, and is rescaled with the output.
 struct ValueProduct {
-  static constexpr int SUM_AT = ROW_SUM == 1 ? PANEL_COLUMNS / 2 : DIM / 2;
+  static constexpr int SUM_AT = ROW_SUM ? PANEL_COLUMNS / 2 : DIM / 2;
   static constexpr int COUNT = DIM / 2 + (ROW_SUM ? 4 : 0);
   float values[COUNT];
 
@@ -66,7 +66,7 @@ struct ValueProduct {
     UNROLL for (int step = 0; step < BLOCK_KEYS / 16; ++step, add = true) {
       const u32* p = weights + 4 * step;
       const Operand v = {first.plus(step * STEP_BYTES).low + stage * (STAGE_BYTES / 16)};
-      if constexpr (ROW_SUM == 1) {
+      if constexpr (ROW_SUM) {
         // The descriptor calls the ones the first panel's neighbour, so one small copy serves every step.
         const Operand wide = {first.plus(step * STEP_BYTES).next_panel_after(sizeof(shared.v) - step * STEP_BYTES).low +
                               stage * u32(STAGE_BYTES / 16 - (STAGE_BYTES / 16 << 16))};
@@ -74,8 +74,7 @@ struct ValueProduct {
         if constexpr (REST > 0)
           Width<REST>::mma_nn(values + SUM_AT + 4, p, v.plus(KV_PANEL_BYTES).next_panel_after(KV_PANEL_BYTES), add);
       } else {
-        Width<DIM + (ROW_SUM == 3 ? 8 : 0)>::mma_nn(values, p, v.next_panel_after(KV_PANEL_BYTES), add);
-        if constexpr (ROW_SUM == 2) Width<8>::mma_nn(values + SUM_AT, p, Operand::at(shared_address(shared.ones)), add);
+        Width<DIM>::mma_nn(values, p, v.next_panel_after(KV_PANEL_BYTES), add);
       }
     }
     commit_products();

@@ -1,16 +1,14 @@
 // One warp of each persistent block decides which tile comes next.
 //
 // Tiles are numbered by sections of heads whose keys and values fit in L2, and within a section from the last rows
-// to the first, which under a causal mask is longest first. The blocks of a cluster take neighbouring rows.
+// to the first, which under a causal mask is longest first.
 #pragma once
 #include "problem.cuh"
-
-constexpr int CLUSTER_ROWS = TILE_ROWS * CLUSTER;
 
 struct Sequence {
   int start_q, seq_q, start_k, seq_k;
 
-  DEVICE u32 row_tiles() const { return (seq_q + CLUSTER_ROWS - 1u) / CLUSTER_ROWS; }
+  DEVICE u32 row_tiles() const { return (seq_q + TILE_ROWS - 1u) / TILE_ROWS; }
 };
 
 // Offsets come from device memory, unchecked: clamped, they can never lead outside the tensors.
@@ -48,39 +46,37 @@ DEVICE void describe(Tile& tile, const Params& p, Sequence s, int batch, u32 hea
   const u32 first_head = min(number / (section * s.row_tiles()), heads / section - 1) * section;
   const u32 width = heads - first_head < 2 * section ? heads - first_head : section;
   number -= first_head * s.row_tiles();
-  const int cluster_row = (s.row_tiles() - 1 - number / width) * CLUSTER_ROWS;
-  const int row = cluster_row + cluster_rank() * TILE_ROWS;
+  const int row = (s.row_tiles() - 1 - number / width) * TILE_ROWS;
   u32 head = first_head + number % width;
   if constexpr (!PACKED) batch = head / p.heads, head %= p.heads;
 
   // Rows that see no key still get one block, wholly masked.
   const int offset = s.seq_k - s.seq_q;
-  const int begin = max(cluster_row + offset - p.left, 0);
-  const int end = min(min(cluster_row + CLUSTER_ROWS, s.seq_q) + offset + p.right, s.seq_k);
+  const int begin = max(row + offset - p.left, 0);
+  const int end = min(min(row + TILE_ROWS, s.seq_q) + offset + p.right, s.seq_k);
   tile.blocks = max((end - begin + BLOCK_KEYS - 1) / BLOCK_KEYS, 1);
   tile.last_key = begin + (tile.blocks - 1) * BLOCK_KEYS;
   tile.diagonal = row + offset;
   tile.keys = s.seq_k;
   tile.rows = s.seq_q - row;
-  tile.q = {p.seq_q - s.seq_q + row, int(head), PACKED ? s.start_q + s.seq_q : batch};
-  tile.kv = {p.seq_k - s.seq_k, int(head / p.heads_per_kv), PACKED ? s.start_k + s.seq_k : batch};
+  tile.q = origin_of(batch, s.start_q, s.seq_q, row, head);
+  tile.kv = origin_of(batch, s.start_k, s.seq_k, 0, head / p.heads_per_kv);
   const i64 earlier_rows = PACKED ? 0 : i64(batch) * p.seq_q;
   tile.out_row = (earlier_rows + s.start_q + row) * p.heads + head;
   tile.lse_row = earlier_rows * p.heads + i64(head) * p.seq_q + s.start_q + row;
   if constexpr (ALIBI) tile.slope = p.slopes[i64(batch) * p.slopes_per_batch + head] * 1.4426950408889634f;
 }
 
-// The number of this cluster's tile in a round after the first.
+// The number of this block's tile in a round after the first.
 DEVICE u32 draw(const Params& p, u32 round) {
-  const u32 clusters = gridDim.x / CLUSTER, mine = blockIdx.x / CLUSTER;
-  if (!p.tickets) return round * clusters + (round % 2 ? clusters - 1 - mine : mine);
-  return clusters + uniform(lane() == 0 ? atomicAdd(p.tickets, 1) : 0);
+  if (!p.tickets) return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+  return gridDim.x + uniform(lane() == 0 ? atomicAdd(p.tickets, 1) : 0);
 }
 
 DEVICE void schedule_tiles(const Params& p, TileQueue& queue) {
   SequenceCursor cursor;
   u32 round = 0;
-  for (u32 number = blockIdx.x / CLUSTER;; number = draw(p, ++round)) {
+  for (u32 number = blockIdx.x;; number = draw(p, ++round)) {
     const Sequence dense{0, p.seq_q, 0, p.seq_k};
     const bool found = PACKED ? cursor.seek(p, number) : number < dense.row_tiles() * p.batch * p.heads;
     if (lane() == 0) {

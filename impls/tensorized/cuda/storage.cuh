@@ -8,7 +8,6 @@ constexpr int PANELS = (DIM + PANEL_COLUMNS - 1) / PANEL_COLUMNS;
 constexpr int Q_PANEL_BYTES = 64 * ROW_BYTES;
 constexpr int KV_PANEL_BYTES = BLOCK_KEYS * ROW_BYTES;
 constexpr int OUT_PANEL_BYTES = 16 * ROW_BYTES;
-constexpr int V_PANELS = PANELS + (ROW_SUM == 3);
 constexpr u32 TWO_ONES = BF16 ? 0x3f803f80 : 0x3c003c00;
 
 // Whether the next tile's queries can be loaded while this tile is still worked on.
@@ -18,7 +17,7 @@ constexpr bool Q_LOADS_AHEAD = Q_STAGES > 1 || Q_ALL_IN_REGISTERS;
 struct Storage {
   char q[WARPGROUPS][Q_STAGES][PANELS][Q_PANEL_BYTES];
   char k[K_STAGES][PANELS][KV_PANEL_BYTES];
-  char v[V_STAGES][V_PANELS][KV_PANEL_BYTES];
+  char v[V_STAGES][PANELS][KV_PANEL_BYTES];
   u32 ones[16 * ROW_BYTES / 4];  // after v, since the distance between panels is unsigned
 #if STAGED_OUTPUT
   char out[4 * WARPGROUPS][PANELS][OUT_PANEL_BYTES];
@@ -32,16 +31,12 @@ struct Storage {
     if (threadIdx.x == 0) {
       tiles.init();
       UNROLL for (auto& ring : q_ring) ring.init(4);
-      k_ring.init(4 * WARPGROUPS * CLUSTER);
-      v_ring.init(4 * WARPGROUPS * CLUSTER);
+      k_ring.init(4 * WARPGROUPS);
+      v_ring.init(4 * WARPGROUPS);
     }
     for (int i = threadIdx.x; i < sizeof(ones) / 4; i += blockDim.x) ones[i] = TWO_ONES;
-    if constexpr (ROW_SUM == 3)
-      for (int s = 0; s < V_STAGES; ++s)
-        for (int i = threadIdx.x; i < KV_PANEL_BYTES / 16; i += blockDim.x)
-          reinterpret_cast<uint4*>(v[s][V_PANELS - 1])[i] = {TWO_ONES, TWO_ONES, TWO_ONES, TWO_ONES};
     fence_async();
-    sync_cluster();
+    __syncthreads();
   }
 };
 static_assert(sizeof(Storage) <= SHARED_BYTES);

@@ -1,0 +1,57 @@
+// Exact attention for a few queries over many keys, on any GPU from sm_80 on.
+//
+// Reading K and V is all that takes time, so each is read once, by as many blocks as keep the memory busy. A block's
+// warps share out its keys, and the last block of a tile to finish merges the splits: there is no second launch.
+#include "merge.cuh"
+#include "splits.cuh"
+
+static_assert(KEY_WARPS * TILE_ROWS * PART_QUADS * sizeof(float4) <= SHARED_BYTES);
+
+// Whether all other splits have stored their parts. The last to arrive leaves the counter at zero for the next launch.
+DEVICE bool arrives_last(u32* counter, int splits) {
+  __syncthreads();
+  bool last = false;
+  if (threadIdx.x == 0) {
+    u32 earlier;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(splits - 1) : "memory");
+    last = earlier == splits - 1;
+  }
+  return __syncthreads_or(last);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) tensorized_decode(const __grid_constant__ Params p) {
+  extern __shared__ __align__(128) char memory[];
+
+  // Neighbouring blocks take the same keys, for all tiles of rows and all heads: those lie together in memory.
+  const int rows = p.seq_q * p.group, row_tiles = divide_up(rows, TILE_ROWS), tiles = row_tiles * p.kv_heads;
+  const int tile_number = blockIdx.x % tiles;
+  const Split split = find_split(p, blockIdx.x / tiles, tiles);
+  if (split.index >= split.count) return;
+  Tile tile(p, Sequence::at(p, split.batch), tile_number / row_tiles, tile_number % row_tiles);
+  narrow(tile, split);
+
+  Warp warp{p, tile, shared_address(memory)};
+  warp.attend();
+
+  float4* warp_parts = reinterpret_cast<float4*>(memory);
+  __syncthreads();
+  store_parts(warp, warp_parts);
+  __syncthreads();
+
+  const i64 block_quads = min(rows, TILE_ROWS) * PART_QUADS;
+  float4* own_parts = p.parts + blockIdx.x * block_quads;
+  NO_UNROLL for (int i = threadIdx.x; i < tile.rows * QUADS; i += THREADS) {
+    const int index = i / QUADS, quad = i % QUADS;
+    const Part part = merge<KEY_WARPS>(warp_parts + index * PART_QUADS, quad, KEY_WARPS, TILE_ROWS * PART_QUADS, softmax_scale(p));
+    if (split.count == 1) write_result(p, tile, index, quad, part);
+    else part.store(own_parts + index * PART_QUADS, quad);
+  }
+  if (split.count == 1 || !arrives_last(p.arrivals + split.batch * tiles + tile_number, split.count)) return;
+
+  const i64 stride = tiles * block_quads;
+  NO_UNROLL for (int i = threadIdx.x; i < tile.rows * QUADS; i += THREADS) {
+    const int index = i / QUADS, quad = i % QUADS;
+    const float4* first = own_parts - split.index * stride + index * PART_QUADS;
+    write_result(p, tile, index, quad, merge<16>(first, quad, split.count, stride, softmax_scale(p)));
+  }
+}

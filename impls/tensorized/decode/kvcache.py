@@ -1,0 +1,67 @@
+"""The kernels under the name and the arguments of flash-attn's entry point for serving."""
+
+import torch
+from torch import Tensor
+
+from attnbench.impls.tensorized.decode.tuning import decode_or_portable
+from attnbench.impls.tensorized.portable.forward import forward
+from attnbench.impls.tensorized.portable.job import Cache
+
+
+def _same_lengths(length: int, q: Tensor, k_cache: Tensor, block_table: Tensor | None, appended: int) -> Tensor:
+    if k_cache.ndim == 4:
+        room = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
+        if not 0 <= length <= room - appended:
+            raise ValueError(
+                f"cache_seqlens is {length} and {appended} keys are new, but the cache has room for {room}"
+            )
+    return q.new_full(q.shape[:1], length, dtype=torch.int32)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Appends k and v to the caches, if given, and attends to what the caches then hold.
+
+    The caches are (batch, room, kv_heads, dim), or (pages, page_size, kv_heads, dim) with a `block_table`.
+    `cache_seqlens` counts the keys that they held before, and is not updated. `num_splits` is the most parts that a
+    sequence's keys are split into, or 0 to choose. As in flash-attn, the result has no gradient.
+
+    Raises ValueError for arguments that make no sense, and NotImplementedError for rotary embeddings.
+    """
+    if rotary_cos is not None or rotary_sin is not None:
+        raise NotImplementedError("tensorized takes no rotary_cos or rotary_sin: rotate q and k before the call")
+    if not isinstance(num_splits, int) or num_splits < 0:
+        raise ValueError(f"num_splits must be 0 (chosen for you) or a positive integer, not {num_splits!r}")
+    new = None
+    if k is not None or v is not None:
+        if k is None or v is None or cache_seqlens is None:
+            raise ValueError("appending to the cache needs all of k, v and cache_seqlens")
+        if k.ndim != 4:
+            raise ValueError(f"k must be (batch, new, kv_heads, dim), not {tuple(k.shape)}")
+        new = (k, v)
+    if isinstance(cache_seqlens, int):
+        cache_seqlens = _same_lengths(cache_seqlens, q, k_cache, block_table, new[0].shape[1] if new else 0)
+    scale = None if softmax_scale is None else float(softmax_scale)
+    options = (scale, bool(causal), tuple(window_size), float(softcap), bool(return_softmax_lse))
+    cache = Cache(cache_seqlens, block_table, cache_batch_idx, cache_leftpad)
+    tensors = (q, k_cache, v_cache, alibi_slopes, None, None)
+    return forward(decode_or_portable, True, *tensors, options, cache, new=new, num_splits=num_splits)

@@ -1,0 +1,63 @@
+"""The entry point behind all the others, and its two other flavours."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from attnbench.impls.tensorized import dispatch
+from attnbench.impls.tensorized.portable.job import Cache
+from attnbench.impls.tensorized.torch_op import forward_op
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    cache_seqlens: Tensor | None = None,
+    block_table: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    _flavour: str = dispatch.TENSORIZED,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """softmax(q k^T * softmax_scale) v, with flash-attn's arguments and conventions.
+
+    q, k and v are (batch, seq, heads, dim), or (total, heads, dim) with int32 `cu_seqlens_q` and `cu_seqlens_k`;
+    the longest lengths are accepted but not needed. With a `block_table`, k and v are (pages, page_size, heads, dim).
+    The LSE is float32 in natural logarithms, (batch, heads, seq_q) or (heads, total_q). A row that sees no key gives
+    zeros and an LSE of -inf. With `deterministic`, gradients repeat bit for bit, as the output always does.
+
+    Raises ValueError for arguments that make no sense, and NotImplementedError for what the kernels can't do.
+    """
+    if len(window_size) != 2:
+        raise ValueError(f"window_size must be two integers, not {window_size}")
+    scale = None if softmax_scale is None else float(softmax_scale)
+    tensors = (q, k, v, alibi_slopes, cu_seqlens_q, cu_seqlens_k)
+    trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors[:4])
+    options = (scale, bool(causal), tuple(window_size), float(softcap), bool(return_lse))
+    if cache_seqlens is not None or block_table is not None:
+        if trains:
+            raise NotImplementedError("tensorized has no backward pass over a KV cache: use torch.no_grad()")
+        return dispatch.forward(_flavour, *tensors, options, Cache(cache_seqlens, block_table))
+    # The operator costs more than a launch, so a plain call goes around it.
+    if not (trains or torch.compiler.is_compiling() or type(q) is not Tensor or torch.is_autocast_enabled()):
+        return dispatch.forward(_flavour, *tensors, options)
+    settings = (scale, bool(causal), *window_size, float(softcap), bool(deterministic))
+    result: tuple[Tensor, Tensor] = forward_op(*tensors, *settings, _flavour, bool(trains or return_lse))
+    return result if return_lse else result[0]
+
+
+attention_off = functools.partial(attention, _flavour=dispatch.OFF)
+"""With all of softmax on the vector units, to show what tensorizing buys."""
+attention_portable = functools.partial(attention, _flavour=dispatch.PORTABLE)
+"""With the kernels that other cards than Hopper get."""

@@ -1,0 +1,103 @@
+"""The backward kernels on a GPU, against autograd through plain FP64 attention."""
+
+import itertools
+
+import pytest
+import torch
+from tensorized.caches import integers
+from tensorized.plain_attention import draw, exact, inputs
+
+from attnbench.impls.tensorized import attention
+
+pytestmark = pytest.mark.hopper
+both_modes = pytest.mark.parametrize("deterministic", [False, True], ids=["fused", "deterministic"])
+
+
+def gradients(function, tensors, dout, **options):
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    return torch.autograd.grad(function(*leaves, **options), leaves, dout)
+
+
+def exact_gradients(tensors, dout, **options):
+    return gradients(lambda *qkv: exact(*qkv, **options)[0], [x.double() for x in tensors], dout.double())
+
+
+def assert_close(found, right):
+    for name, got, wanted in zip(("dq", "dk", "dv"), found, right, strict=True):
+        eps, error = torch.finfo(got.dtype).eps, got.double() - wanted
+        # Where a gradient cancels to nothing, the rounding of its terms, which are near 1, is left.
+        assert error.square().mean().sqrt() <= eps * (wanted.square().mean().sqrt() + 0.01), name
+        assert error.abs().max() <= 3 * eps * (wanted.abs().max() + 0.1), name
+
+
+def check(tensors, deterministic=False, **options):
+    dout = draw(*tensors[0].shape, dtype=tensors[0].dtype, seed=9)
+    found = gradients(attention, tensors, dout, deterministic=deterministic, **options)
+    assert_close(found, exact_gradients(tensors, dout, **options))
+
+
+@both_modes
+@pytest.mark.parametrize("dim", [24, 64, 96, 128, 192, 256])
+def test_lengths_around_the_tiles(dim, deterministic):
+    lengths = [(1, 300), (64, 128), (97, 81), (200, 63), (129, 321), (700, 700)]
+    for (seq_q, seq_k), causal in itertools.product(lengths, (False, True)):
+        check(inputs(2, seq_q, seq_k, 4, 2, dim), deterministic, causal=causal)
+
+
+@both_modes
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_windows_softcap_and_alibi_in_fp16(dim, deterministic):
+    tensors = inputs(2, 400, 530, 6, 2, dim, dtype=torch.float16)
+    for window in ((100, 0), (30, 200), (-1, 17)):
+        check(tensors, deterministic, window_size=window)
+    check(tensors, deterministic, softcap=3.0, alibi_slopes=torch.rand(2, 6, device="cuda") / 8, causal=True)
+
+
+@both_modes
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_packed_sequences(dim, deterministic):
+    lengths_q, lengths_k = [300, 0, 5, 129, 40, 128], [300, 7, 260, 129, 0, 500]
+    q, k, v = (x[0] for x in inputs(1, sum(lengths_q), sum(lengths_k), 4, 2, dim))
+    dout = draw(*q.shape, seed=9)
+    starts_q, starts_k = (integers([0, *itertools.accumulate(lengths)], q) for lengths in (lengths_q, lengths_k))
+    options = {"cu_seqlens_q": starts_q, "cu_seqlens_k": starts_k, "deterministic": deterministic}
+    found = gradients(attention, (q, k, v), dout, causal=True, **options)
+    pieces = zip(q.split(lengths_q), k.split(lengths_k), v.split(lengths_k), dout.split(lengths_q), strict=True)
+    right = [exact_gradients([x[None] for x in piece[:3]], piece[3][None], causal=True) for piece in pieces]
+    assert_close(found, [torch.cat(parts, dim=1)[0] for parts in zip(*right, strict=True)])
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_many_tiles_agree_and_the_deterministic_mode_repeats_bit_for_bit(dim):
+    tensors = inputs(3, 1500, 1500, 16, 4, dim)
+    dout = draw(*tensors[0].shape, seed=9)
+    right = exact_gradients(tensors, dout, causal=True)
+    assert_close(gradients(attention, tensors, dout, causal=True), right)
+    first, *others = (gradients(attention, tensors, dout, causal=True, deterministic=True) for _ in range(5))
+    assert_close(first, right)
+    assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
+
+
+def test_the_lse_has_a_gradient_too():
+    tensors = inputs(2, 200, 333)
+    douts = (draw(*tensors[0].shape, seed=9), draw(2, 4, 200, dtype=torch.float32))
+    right = gradients(lambda *qkv: exact(*qkv)[:2], [x.double() for x in tensors], [x.double() for x in douts])
+    assert_close(gradients(attention, tensors, douts, return_lse=True), right)
+
+
+def test_strided_inputs_and_a_broadcast_gradient():
+    tensors = draw(2, 300, 3, 4, 64).unbind(2)
+    dout = torch.ones((), dtype=torch.bfloat16, device="cuda").expand(2, 300, 4, 64)
+    assert_close(gradients(attention, tensors, dout), exact_gradients(tensors, dout))
+
+
+@both_modes
+def test_memory_is_linear_in_length(deterministic):
+    def peak(length):
+        tensors = inputs(1, length, length, 2, 2, 128)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        gradients(attention, tensors, tensors[0], causal=True, deterministic=deterministic)
+        return torch.cuda.max_memory_allocated() - before
+
+    assert peak(32768) <= 4.2 * peak(8192)
