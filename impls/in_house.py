@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
@@ -40,7 +40,7 @@ def _declare(name: str, function: str, summary: str, *, portable: bool = False) 
         block_table: Tensor | None = None,
         return_lse: bool = False,
     ) -> Attended:
-        returned = getattr(_backend(), function)(
+        returned: Attended = getattr(_backend(), function)(
             q,
             k,
             v,
@@ -57,7 +57,7 @@ def _declare(name: str, function: str, summary: str, *, portable: bool = False) 
             block_table=block_table,
             return_lse=return_lse,
         )
-        return cast(Attended, returned)
+        return returned
 
     kernel.__doc__ = summary
     return kernel

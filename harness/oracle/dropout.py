@@ -20,7 +20,7 @@ from attnbench.tensors import Outputs, Values
 _SURPRISE = 25.0
 # The relative error of the keep rate that is let through: some kernels draw 8 bits for each weight.
 _RATE_STEP = 1 / 256
-_AXES = ("sequences", "heads", "rows", "keys")
+MASK_AXES = ("calls", "sequences", "heads", "rows", "keys")
 _LAGS = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
 
 
@@ -79,7 +79,7 @@ def mask_fault(problem: Problem, values: Values, outs: Sequence[Tensor], roundin
         return f"dropout drops {drops / count:.1%} of the weights, not {rate:.1%}"
     seen_rate = drops / max(count, 1)
     centred = (dropped.double() - seen_rate) * legible
-    for axis, name in enumerate(("calls", *_AXES)):
+    for axis, name in enumerate(MASK_AXES):
         size = dropped.shape[axis]
         for lag in (lag for lag in _LAGS if lag < size):
             pairs = int((legible.narrow(axis, lag, size - lag) & legible.narrow(axis, 0, size - lag)).sum())

@@ -23,7 +23,7 @@ def forward(
     cache: Cache[Tensor] = portable.NO_CACHE,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The result has no gradient."""
-    few_queries = q.ndim == 4 and q.shape[1] <= MOST_QUERIES
+    few_queries = len(shape := q.shape) == 4 and shape[1] <= MOST_QUERIES
     if few_queries or flavour == PORTABLE or cache is not portable.NO_CACHE or not is_hopper(q.device):
         return portable.forward(decode_or_portable, flavour != OFF, q, k, v, slopes, starts_q, starts_k, options, cache)
     return hopper.forward(flavour != OFF, q, k, v, slopes, starts_q, starts_k, options)

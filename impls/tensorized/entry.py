@@ -43,7 +43,8 @@ def attention(
         raise ValueError(f"window_size must be two integers, not {window_size}")
     scale = None if softmax_scale is None else float(softmax_scale)
     tensors = (q, k, v, alibi_slopes, cu_seqlens_q, cu_seqlens_k)
-    trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors[:4])
+    wants_grad = q.requires_grad or k.requires_grad or v.requires_grad
+    trains = (wants_grad or (alibi_slopes is not None and alibi_slopes.requires_grad)) and torch.is_grad_enabled()
     options = (scale, bool(causal), tuple(window_size), float(softcap), bool(return_lse))
     if cache_seqlens is not None or block_table is not None:
         if trains:

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from attnbench.impls.tensorized.launch import Launch
-from attnbench.impls.tensorized.request import Call, layout_of, read_request
+from attnbench.impls.tensorized.request import Call, Layout, layout_of, read_request
 from attnbench.impls.tensorized.tensor_map import addressable, is_addressable
 from attnbench.impls.tensorized.tuning import choose_variant
+
+_NO_LAYOUTS: tuple[Layout | None, ...] = (None, None, None)
+_NO_ADDRESSES: tuple[int, ...] = (0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,14 @@ def forward(
     starts_k: Tensor | None,
     options: tuple[float | None, bool, tuple[int, ...], float, bool],
 ) -> Tensor | tuple[Tensor, Tensor]:
-    extras = [None if tensor is None else tensor.contiguous() for tensor in (slopes, starts_q, starts_k)]
-    layouts = [None if tensor is None else layout_of(tensor) for tensor in (q, k, v, *extras)]
-    plan = _plan(tensorized, *layouts, *options)
+    # For short sequences this function is most of the time, so the usual call builds no lists.
+    if slopes is None and starts_q is None and starts_k is None:
+        extra_layouts, extra_addresses = _NO_LAYOUTS, _NO_ADDRESSES
+    else:
+        extras = [None if tensor is None else tensor.contiguous() for tensor in (slopes, starts_q, starts_k)]
+        extra_layouts = tuple(None if tensor is None else layout_of(tensor) for tensor in extras)
+        extra_addresses = tuple(0 if tensor is None else tensor.data_ptr() for tensor in extras)
+    plan = _plan(tensorized, layout_of(q), layout_of(k), layout_of(v), *extra_layouts, *options)
     q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
     if plan.copies or (plan.launch and (q_at | k_at | v_at) % 16):
         return forward(tensorized, addressable(q), addressable(k), addressable(v), slopes, starts_q, starts_k, options)
@@ -54,8 +62,7 @@ def forward(
     out = torch.empty_like(q, memory_format=torch.contiguous_format)
     lse = None if plan.lse_shape is None else q.new_empty(plan.lse_shape, dtype=torch.float32)
     if plan.launch:
-        optional = [0 if tensor is None else tensor.data_ptr() for tensor in (lse, *extras)]
-        plan.launch(q_at, k_at, v_at, out.data_ptr(), *optional)
+        plan.launch(q_at, k_at, v_at, out.data_ptr(), 0 if lse is None else lse.data_ptr(), *extra_addresses)
     else:
         out.zero_()
         if lse is not None:

@@ -27,7 +27,7 @@ _stream_tickets: dict[tuple[int, int], torch.Tensor] = {}
 
 def _tickets(device: torch.device, stream: int) -> torch.Tensor:
     """The scheduler's counters. Launches on one stream can share them, but a graph may be replayed on any stream."""
-    if checked(cu.cuStreamIsCapturing(stream)):
+    if stream and checked(cu.cuStreamIsCapturing(stream)):  # The default stream can't be captured.
         return torch.zeros(2, dtype=torch.int32, device=device)
     key = (device.index, stream)
     if key not in _stream_tickets:
@@ -38,9 +38,11 @@ def _tickets(device: torch.device, stream: int) -> torch.Tensor:
 class Launch:
     def __init__(self, call: Call, request: Request, variant: Variant) -> None:
         self._device = device = call.q[3]
+        self._index = device.index
         self._variant = variant
         self._context = primary_context(device.index)
         self._kernel = None
+        self._addresses: tuple[int, ...] = ()
         self._lock = threading.Lock()
 
         self._memory = ctypes.create_string_buffer(_PARAMS_BYTES + MAP_BYTES)
@@ -48,6 +50,7 @@ class Launch:
         params = ctypes.addressof(self._memory) + start
         self._pointers_at = start + 4 * MAP_BYTES
         self._arguments = ctypes.c_void_p(params)
+        self._arguments_at = ctypes.addressof(self._arguments)
         _SCALARS.pack_into(self._memory, self._pointers_at + _POINTERS.size, *_scalars(request))
 
         shape = call.q[0]
@@ -62,23 +65,29 @@ class Launch:
         self._geometry = (blocks, 1, 1, variant.threads, 1, 1, variant.shared_bytes)
         self._draws_tickets = most_tiles > 2 * blocks
 
-    def __call__(self, q: int, k: int, v: int, out: int, lse: int, slopes: int, starts_q: int, starts_k: int) -> None:
-        """Takes addresses, 0 for what is absent."""
-        stream = torch._C._cuda_getCurrentRawStream(self._device.index)  # The public call costs more than the launch.
+    def __call__(self, *addresses: int) -> None:
+        """Takes those of q, k, v, out, lse, slopes, starts_q and starts_k, with 0 for what is absent."""
+        stream = torch._C._cuda_getCurrentRawStream(self._index)  # The public call costs more than the launch.
         checked(cu.cuCtxPushCurrent(self._context))
         try:
             tickets = _tickets(self._device, stream) if self._draws_tickets else None
+            addresses += (0 if tickets is None else tickets.data_ptr(),)
             with self._lock:
-                if self._kernel is None:
-                    self._kernel = load_kernel(self._variant, self._device.index, "tensorized_forward")
-                for tensor_map, address in zip(self._maps, (q, k, v, out), strict=True):
-                    if tensor_map.address != address:
-                        tensor_map.point_at(address)
-                counters = 0 if tickets is None else tickets.data_ptr()
-                _POINTERS.pack_into(self._memory, self._pointers_at, out, lse, slopes, starts_q, starts_k, counters)
-                checked(cu.cuLaunchKernel(self._kernel, *self._geometry, stream, ctypes.addressof(self._arguments), 0))
+                if addresses != self._addresses:
+                    self._point_at(addresses)
+                checked(cu.cuLaunchKernel(self._kernel, *self._geometry, stream, self._arguments_at, 0))
         finally:
             cu.cuCtxPopCurrent()
+
+    def _point_at(self, addresses: tuple[int, ...]) -> None:
+        if self._kernel is None:
+            self._kernel = load_kernel(self._variant, self._index, "tensorized_forward")
+        self._addresses = ()
+        for tensor_map, address in zip(self._maps, addresses, strict=False):
+            if tensor_map.address != address:
+                tensor_map.point_at(address)
+        _POINTERS.pack_into(self._memory, self._pointers_at, *addresses[3:])
+        self._addresses = addresses
 
 
 def _scalars(r: Request) -> tuple[float, ...]:

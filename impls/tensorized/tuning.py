@@ -13,8 +13,8 @@ _TILINGS = (
     Variant(dim=96, q_register_steps=6),
     Variant(dim=128, q_register_steps=8, k_stages=3, early_weights=16),
     Variant(dim=192, block_keys=96, staged_output=False),
-    # The products take four times as long as the softmax here, so more work for the tensor cores only costs.
-    Variant(dim=256, block_keys=64, q_register_steps=8, k_stages=3, staged_output=False, row_sum=False),
+    # Here the row sum costs 1%. It stays because dividing by the rounded weights' sum undoes a lagging peak's error.
+    Variant(dim=256, block_keys=64, q_register_steps=8, k_stages=3, staged_output=False),
 )
 _LONG_64 = Variant(dim=64, warpgroups=3, q_stages=2, k_stages=3, v_stages=3, early_weights=8)
 
@@ -23,7 +23,7 @@ def choose_variant(request: Request, *, tensorized: bool) -> Variant:
     tiling = next(tiling for tiling in _TILINGS if tiling.dim >= request.head_dim)
     if tiling.dim == 64 and request.seq_q >= (1024 if request.right == OPEN else 2048):
         tiling = _LONG_64
-    return replace(
+    variant = replace(
         tiling,
         bf16=request.bf16,
         packed=request.packed,
@@ -34,6 +34,13 @@ def choose_variant(request: Request, *, tensorized: bool) -> Variant:
         write_lse=request.return_lse,
         row_sum=tiling.row_sum and tensorized,
     )
+    return _fitted(variant)
+
+
+def _fitted(variant: Variant) -> Variant:
+    """At the widest head, softcap and ALiBi need the registers that would hold Q."""
+    crowded = variant.dim == 256 and (variant.softcap or variant.alibi)
+    return replace(variant, q_register_steps=0) if crowded else variant
 
 
 _FEATURES = ("bf16", "row_sum", "write_lse", "packed", "left_window", "softcap", "alibi", "any_scale")
@@ -41,8 +48,7 @@ _FEATURES = ("bf16", "row_sum", "write_lse", "packed", "left_window", "softcap",
 
 def _with_features(tiling: Variant, present: Iterable[str]) -> Variant:
     features: dict[str, Any] = dict.fromkeys(_FEATURES, False) | dict.fromkeys(present, True)
-    features["row_sum"] &= tiling.row_sum
-    return replace(tiling, **features)
+    return _fitted(replace(tiling, **features))
 
 
 def covering_set() -> list[Variant]:

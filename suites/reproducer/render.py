@@ -44,6 +44,8 @@ class Plan:
     twice: bool = False
     # Whether the errors are small, but lean one way.
     drift: bool = False
+    # The axis of (calls, batch, heads, rows, keys), and the distance along it, at which dropout's draws are related.
+    related_drops: tuple[int, int] | None = None
     # For a gross error, a fixed tolerance and the noise that it is far above. Else each row gets `limit` times its own.
     atol: float | None = None
     noise: float | None = None

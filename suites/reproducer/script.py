@@ -16,6 +16,7 @@ import torch
 
 from attnbench.case import Case
 from attnbench.kernel import Kernel
+from attnbench.oracle.dropout import MASK_AXES
 from attnbench.records import Result
 from attnbench.suites.reproducer.render import Plan, Renderer
 from attnbench.suites.reproducer.saved import FLAKY
@@ -51,6 +52,9 @@ def write_script(kernel: Kernel, case: Case, result: Result, device: torch.devic
 
 
 def _plans(case: Case, result: Result) -> Iterator[Plan]:
+    related = re.search(rf"mask is not independent between ({'|'.join(MASK_AXES)})(?: (\d+) apart)?", result.reason)
+    if related and case.problem.k_lens is None and case.problem.seq_k <= case.problem.value_dim:
+        yield Plan(target="out", related_drops=(MASK_AXES.index(related[1]), int(related[2] or 1)))
     ratios = result.accuracy.tensors if result.accuracy else {}
     targets: list[str | None] = (
         [result.diagnosis.tensor] if result.diagnosis and result.diagnosis.tensor in ratios else []

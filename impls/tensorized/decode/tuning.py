@@ -29,6 +29,10 @@ def choose_tiling(job: Job, card: Card) -> DecodeVariant:
         q_in_registers=dim <= 128,
         lazy_rescale=False,
     )
+    # One wide block for each multiprocessor reads as fast as two narrow ones, and leaves half as many parts to merge.
+    wide = replace(tiling, key_warps=8, block_keys=128, stages=2)
+    if dim == 128 and row_warps == 1 and wide.shared_bytes + RESERVED_BYTES <= card.shared_bytes:
+        return wide
     deepest_first = (replace(tiling, stages=stages) for stages in (3, 2, 1))
     tiling = next(tiling for tiling in deepest_first if tiling.shared_bytes + RESERVED_BYTES <= card.shared_bytes)
     return replace(tiling, resident=min(card.shared_bytes // (tiling.shared_bytes + RESERVED_BYTES), 2))

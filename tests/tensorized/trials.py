@@ -1,0 +1,114 @@
+"""Trials of the kernel on an otherwise idle GPU. docs/kernel.md quotes them.
+
+    PYTHONPATH=tests python -m tensorized.trials launch rmse ablation
+
+`pipe` makes one call of each of the ablation's variants, for ncu to count.
+"""
+
+import itertools
+import statistics
+import sys
+import time
+from dataclasses import replace
+from functools import partial
+
+import torch
+from tensorized.plain_attention import exact, inputs
+
+from attnbench.impls.tensorized import attention, attention_off
+from attnbench.impls.tensorized.launch import Launch
+from attnbench.impls.tensorized.request import Call, layout_of, read_request
+from attnbench.impls.tensorized.tuning import choose_variant
+from attnbench.measure.timers import timer_for
+
+SWITCHES = {
+    "as shipped": {},
+    "vector row sum": {"row_sum": False},
+    "eager rescaling": {"lazy_rescale": False},
+    "both": {"row_sum": False, "lazy_rescale": False},
+    "tensorized shift": {"shift": True},
+    "polynomial exp2": {"polynomial_every": 8},
+}
+
+
+def fa2(q, k, v, causal):
+    """The operator itself, which spares SDPA's choice of a backend."""
+    return torch.ops.aten._flash_attention_forward.default(
+        q, k, v, None, None, q.shape[1], k.shape[1], 0.0, causal, False
+    )
+
+
+def in_turns(rounds, measure, calls):
+    samples = [[measure(call) for call in calls] for _ in range(rounds + 1)]
+    return [statistics.median(own[1:]) for own in zip(*samples, strict=True)]
+
+
+def launch():
+    """Wall time of a call in an eager loop, with other inputs each time, as in a model."""
+
+    def loop_us(calls):
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for call in calls * 50:
+            call()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - began) / (50 * len(calls)) * 1e6
+
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    print("batch length dim causal: microseconds for tensorized, fa2's operator, fa2 through SDPA")
+    for batch, length, dim, causal in itertools.product((1, 8), (128, 256, 512), (64, 128), (False, True)):
+        sets = [inputs(batch, length, heads=2048 // dim, dim=dim) for _ in range(2)]
+        loops = [[partial(function, *each, causal=causal) for each in sets] for function in (attention, fa2)]
+        loops.append([partial(sdpa, *(x.transpose(1, 2) for x in each), is_causal=causal) for each in sets])
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+            print(batch, length, dim, causal, *(f"{us:.1f}" for us in in_turns(5, loop_us, loops)), flush=True)
+
+
+def rmse():
+    print("dtype dim sharpness: RMSE against FP64 of tensorized, tensorized-off, fa2")
+    for dtype, dim, sharpness in itertools.product((torch.float16, torch.bfloat16), (64, 128, 256), (1, 4, 16)):
+        q, k, v = inputs(1, 2048, dim=dim, dtype=dtype)
+        q *= sharpness
+        right = exact(q, k, v, causal=True)[0]
+        outs = (attention(q, k, v, causal=True), attention_off(q, k, v, causal=True), fa2(q, k, v, True)[0])
+        print(dtype, dim, sharpness, *(f"{(out - right).square().mean().sqrt():.3e}" for out in outs))
+
+
+def switched_calls(dim):
+    """On the paper grid's cell of 4k tokens with no mask."""
+    q, k, v = inputs(4, 4096, heads=2048 // dim, dim=dim)
+    tensors = (q, k, v, torch.empty_like(q))
+    call = Call(layout_of(q), layout_of(k), layout_of(v), None, None, None, None, False, (-1, -1), 0.0, False)
+    request = read_request(call)
+    shipped = choose_variant(request, tensorized=True)
+
+    def run(prepared):
+        prepared(*(tensor.data_ptr() for tensor in tensors), 0, 0, 0, 0)
+
+    return [partial(run, Launch(call, request, replace(shipped, **switches))) for switches in SWITCHES.values()]
+
+
+def ablation():
+    timer = timer_for(torch.device("cuda", 0))
+
+    def lone_ms(call):
+        ms = timer.time(lambda: None, call, 1.0).ms
+        timer.rest(ms)
+        return ms
+
+    print("dim: TFLOP/s for", ", ".join(SWITCHES))
+    for dim in (64, 128, 256):
+        print(dim, *(f"{4 * 4 * 4096**2 * 2048 / ms / 1e9:.0f}" for ms in in_turns(15, lone_ms, switched_calls(dim))))
+
+
+def pipe():
+    for dim in (64, 128, 256):
+        for call in switched_calls(dim):
+            call()
+    torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    print(torch.cuda.get_device_name())
+    for name in sys.argv[1:]:
+        {"launch": launch, "rmse": rmse, "ablation": ablation, "pipe": pipe}[name]()
