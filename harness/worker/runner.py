@@ -66,8 +66,9 @@ def open_runners(
         yield runners
 
 
-def describe(spec: KernelSpec, worker: Worker) -> KernelInfo:
-    worker.submit(_DESCRIBE, spec)
+def describe(spec: KernelSpec, worker: Worker, device: str | None = None) -> KernelInfo:
+    """For `device`, by torch's name for it, or else for the worker's own."""
+    worker.submit(_DESCRIBE, spec, device)
     return _described(spec, worker)
 
 

@@ -19,7 +19,8 @@ def survey(_: torch.device, devices: str | None) -> dict[str, Environment]:
     return {str(device): environment.describe(device) for device in find_devices(devices)}
 
 
-def describe(device: torch.device, spec: KernelSpec) -> KernelInfo:
+def describe(device: torch.device, spec: KernelSpec, other_device: str | None = None) -> KernelInfo:
+    device = torch.device(other_device) if other_device else device
     sources.watch()
     try:
         with kernel_stage():

@@ -1,8 +1,9 @@
 """The few CUDA driver calls that loading and launching need."""
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +37,15 @@ def primary_context(device_index: int) -> Any:
     return checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(device_index))))
 
 
+@contextlib.contextmanager
+def in_context(device_index: int) -> Iterator[None]:
+    checked(cu.cuCtxPushCurrent(primary_context(device_index)))
+    try:
+        yield
+    finally:
+        cu.cuCtxPopCurrent()
+
+
 @functools.cache
 def _load_module(variant: Buildable, device_index: int) -> Any:
     """A module belongs to one device's context."""
@@ -51,13 +61,46 @@ def load_kernel(variant: Buildable, device_index: int, name: str) -> Any:
     return kernel
 
 
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+class PreparedLaunch:
+    """For one thread at a time. It goes around cuda.bindings, whose conversions take as long as a short kernel."""
+
+    def __init__(
+        self, variant: Buildable, name: str, device_index: int, blocks: int, threads: int, params: int
+    ) -> None:
+        """The device's context must be current."""
+        self._index, self._context_address = device_index, int(primary_context(device_index))
+        kernel = ctypes.c_void_p(int(load_kernel(variant, device_index, name)))
+        self._stream, self._current, self._params = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p(params)
+        geometry = (blocks, 1, 1, threads, 1, 1, variant.shared_bytes)
+        self._launch = functools.partial(
+            _library().cuLaunchKernel, kernel, *geometry, self._stream, ctypes.pointer(self._params), None
+        )
+        self._find_context = functools.partial(_library().cuCtxGetCurrent, ctypes.pointer(self._current))
+
+    def __call__(self, stream: int) -> None:
+        self._stream.value = stream
+        self._find_context()
+        if self._current.value == self._context_address:
+            status = self._launch()
+        else:
+            with in_context(self._index):
+                status = self._launch()
+        if status:
+            checked((cu.CUresult(status),))
+
+
 def encode_tensor_map(
     place: int, address: int, sizes: Sequence[int], byte_strides: Sequence[int], box: Sequence[int]
 ) -> None:
     """Writes to `place` a description of 16-bit elements, innermost axis first, to be copied in swizzled boxes."""
     rank = len(sizes)
     # Not through cuda.bindings, whose own tensor maps lack the 64-byte alignment that this call asks for.
-    status = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled(
+    status = _library().cuTensorMapEncodeTiled(
         ctypes.c_void_p(place),
         int(cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16),
         rank,

@@ -4,10 +4,9 @@ import ctypes
 from collections.abc import Sequence
 
 import torch
-from cuda.bindings import driver as cu
 from torch import Tensor
 
-from attnbench.impls.tensorized.driver import checked, encode_tensor_map
+from attnbench.impls.tensorized.driver import encode_tensor_map
 from attnbench.impls.tensorized.request import Layout, layout_of
 from attnbench.impls.tensorized.variant import PANEL_COLUMNS
 
@@ -52,14 +51,16 @@ class TensorMap:
         span = 2 + 2 * sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         self._is_small = span < _SPREAD_BYTES
         self._place = place
-        self._map = cu.CUtensorMap(_ptr=place)
+        self._words = (ctypes.c_uint64 * 2).from_address(place)
         self.address = 0
 
     def point_at(self, address: int) -> None:
-        if self.address:
-            checked(cu.cuTensorMapReplaceAddress(self._map, address))
+        """The device's context must be current the first time."""
+        # A map's first word is its address, and nothing else depends on that. The driver's call takes much longer.
+        if self.address and self._words[0] == self.address:
+            self._words[0] = address
         else:
             encode_tensor_map(self._place, address, *self._geometry)
-        if self._is_small:
-            ctypes.c_uint64.from_address(self._place + 8).value &= ~_SPREAD_BIT
+            if self._is_small:
+                self._words[1] &= ~_SPREAD_BIT
         self.address = address

@@ -51,8 +51,7 @@ def scout(
         for device, environment in environments(worker, settings.device).items():
             workload = plan(request, environment, seed=settings.seed)
             slow = {} if request.suite.impls else _SLOW[environment.device_type]
-            worker.device = device
-            infos = [describe(spec, worker) for spec in offered if spec.name not in slow]
+            infos = [describe(spec, worker, device) for spec in offered if spec.name not in slow]
             notes = workload.notes + [
                 f"Left out {spec.name}, which {slow[spec.name]}. Name it with --impl to run it."
                 for spec in offered

@@ -12,6 +12,7 @@ from attnbench.suites.sweep.grid import make_request
 from attnbench.suites.sweep.job import SweepOptions, sweep
 from attnbench.suites.sweep.lanes import merged
 from attnbench.suites.sweep.scout import scout
+from attnbench.worker.runner import environment_of
 
 
 def test_cards_of_a_model_share_the_cases_and_every_model_gets_them_all(tmp_path):
@@ -40,3 +41,18 @@ def test_an_error_on_one_card_ends_the_sweep():
 
     with pytest.raises(OSError, match="lost"):
         list(merged([failing(), iter([2, 3])]))
+
+
+def test_a_presets_kernels_are_asked_about_the_card_and_not_about_the_scouts_cpu(monkeypatch):
+    def one_card(worker, _):
+        return {"cuda:0": environment_of(worker).but(device_type="cuda", memory_bytes=2**40)}
+
+    monkeypatch.setattr("attnbench.suites.sweep.scout.environments", one_card)
+    (plan,) = scout(make_request("paper", None, None, {}), [], Settings(device="cuda"))
+    assert not [info.name for info in plan.absent if "needs a CUDA GPU" in info.unavailable]
+
+
+@pytest.mark.hopper
+def test_the_paper_preset_runs_its_kernels_on_a_gpu():
+    (plan,) = scout(make_request("paper", None, None, {}), [], Settings(device="cuda"))
+    assert {spec.name for spec in plan.specs} >= {"naive", "chunked", "fa2", "cudnn", "tensorized"}

@@ -1,5 +1,6 @@
 """The backward kernels on a GPU, against autograd through plain FP64 attention."""
 
+import gc
 import itertools
 
 import pytest
@@ -95,6 +96,7 @@ def test_strided_inputs_and_a_broadcast_gradient():
 def test_memory_is_linear_in_length(deterministic):
     def peak(length):
         tensors = inputs(1, length, length, 2, 2, 128)
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         gradients(attention, tensors, tensors[0], causal=True, deterministic=deterministic)

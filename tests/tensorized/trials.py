@@ -1,6 +1,6 @@
 """Trials of the kernel on an otherwise idle GPU. docs/kernel.md quotes them.
 
-    PYTHONPATH=tests python -m tensorized.trials launch rmse ablation
+    PYTHONPATH=tests python -m tensorized.trials launch rmse ablation first-token
 
 `pipe` makes one call of each of the ablation's variants, for ncu to count.
 """
@@ -15,6 +15,7 @@ from functools import partial
 import torch
 from tensorized.plain_attention import exact, inputs
 
+from attnbench import use_attention
 from attnbench.impls.tensorized import attention, attention_off
 from attnbench.impls.tensorized.launch import Launch
 from attnbench.impls.tensorized.request import Call, layout_of, read_request
@@ -101,6 +102,26 @@ def ablation():
         print(dim, *(f"{4 * 4 * 4096**2 * 2048 / ms / 1e9:.0f}" for ms in in_turns(15, lone_ms, switched_calls(dim))))
 
 
+def first_token(config="examples/llama-1b.json", length=32768, kernels=("tensorized", "fa2", "cudnn"), device="cuda"):
+    """From a prompt on the device to its first token on the host, with random weights, and the KV cache filled."""
+    import transformers
+
+    with torch.device(device):
+        settings = transformers.AutoConfig.from_pretrained(config)
+        model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16).eval()
+        prompt = torch.randint(settings.vocab_size, (1, length))
+
+    @torch.no_grad()
+    def ms_with(kernel):
+        use_attention(model, kernel)
+        time.sleep(0.2)
+        began = time.perf_counter()
+        model(prompt, use_cache=True, logits_to_keep=1).logits.argmax().item()
+        return (time.perf_counter() - began) * 1e3
+
+    print(f"ms to the first token after {length}:", *zip(kernels, in_turns(5, ms_with, kernels), strict=True))
+
+
 def pipe():
     for dim in (64, 128, 256):
         for call in switched_calls(dim):
@@ -111,4 +132,4 @@ def pipe():
 if __name__ == "__main__":
     print(torch.cuda.get_device_name())
     for name in sys.argv[1:]:
-        {"launch": launch, "rmse": rmse, "ablation": ablation, "pipe": pipe}[name]()
+        {"launch": launch, "rmse": rmse, "ablation": ablation, "first-token": first_token, "pipe": pipe}[name]()

@@ -34,15 +34,15 @@ def batch_is_huge(case):
 
 NEGATIVE_SCALE = case_of(100, 64, "bf16", causal=True, scale=-0.5)
 OPPOSED = case_of(192, 128, "bf16", pass_="fwd+bwd", inputs=Inputs(family="opposed"))
-OFFSET = case_of(64, 64, "bf16", inputs=Inputs(layouts=Layouts(q="offset", k="offset", v="offset")))
+OFFSET = Inputs(layouts=Layouts(q="offset", k="offset", v="offset"))
 # The implementation, the torch that has the bug, a case that shows it, and the cases that are like that one.
 ON_CPU = [("sdpa", "2.13.0", case_of(8, 8, "fp32", causal=True, scale=0.0), scale_is_not_positive)]
 ON_HOPPER = [
     ("fa2", "2.11.0", NEGATIVE_SCALE, scale_is_not_positive),
     ("cudnn", "2.11.0", NEGATIVE_SCALE, scale_is_not_positive),
     ("cudnn", "2.11.0", OPPOSED, is_opposed),
-    ("fa2", "2.11.0", OFFSET, is_offset),
-    ("sdpa-efficient", "2.11.0", OFFSET, is_offset),
+    ("fa2", "2.11.0", case_of(64, 64, "bf16", inputs=OFFSET), is_offset),
+    ("sdpa-efficient", "2.11.0", case_of(64, 64, "fp32", inputs=OFFSET), is_offset),
     ("fa2", "2.11.0", case_of(4, 64, "bf16", batch=65536), batch_is_huge),
 ]
 
@@ -60,6 +60,7 @@ def test_the_suite_finds_it_until_it_is_fixed(device, impl, version, known, is_a
         runner.require()
         cases = filter(is_alike, conformance_cases(runner.info, device))
         found = any(runner.check(case).status in FINDINGS for case in cases)
-        is_live = runner.check(known).status in FINDINGS
-    assert is_live or not torch.__version__.startswith(version)
+        result = runner.check(known)
+    is_live = result.status in FINDINGS
+    assert is_live or not torch.__version__.startswith(version), (result.status, result.reason, found)
     assert found or not is_live

@@ -11,7 +11,7 @@ import torch
 from cuda.bindings import driver as cu
 
 from attnbench.impls.tensorized.backward.variant import PANEL_COLUMNS, SLOT_ROWS, STRIP_ROWS, Pass, Rows
-from attnbench.impls.tensorized.driver import checked, load_kernel, primary_context
+from attnbench.impls.tensorized.driver import checked, in_context, load_kernel
 from attnbench.impls.tensorized.request import Call, Layout, Request
 from attnbench.impls.tensorized.tensor_map import MAP_BYTES, TensorMap
 
@@ -89,7 +89,6 @@ def _pass_kernel(variant: Pass, layouts: Mapping[str, Layout], r: Request, proce
 class Launches:
     def __init__(self, call: Call, dout: Layout, request: Request, passes: Sequence[Pass]) -> None:
         self._device = device = call.q[3]
-        self._context = primary_context(device.index)
         self._lock = threading.Lock()
 
         r, first = request, passes[0]
@@ -122,10 +121,6 @@ class Launches:
         sides = (at["starts_q"], *self._sides[0], at["starts_k"], *self._sides[1])
         fields = (*(at[name] for name in _POINTERS), *sides, *self._integers)
         stream = torch._C._cuda_getCurrentRawStream(self._device.index)
-        checked(cu.cuCtxPushCurrent(self._context))
-        try:
-            with self._lock:
-                for kernel in self._kernels:
-                    kernel.run(at, fields, self._scales, self._device.index, stream)
-        finally:
-            cu.cuCtxPopCurrent()
+        with in_context(self._device.index), self._lock:
+            for kernel in self._kernels:
+                kernel.run(at, fields, self._scales, self._device.index, stream)

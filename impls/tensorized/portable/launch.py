@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from cuda.bindings import driver as cu
 
-from attnbench.impls.tensorized.driver import checked, load_kernel, primary_context
+from attnbench.impls.tensorized.driver import checked, in_context, load_kernel
 from attnbench.impls.tensorized.portable.job import Job
 from attnbench.impls.tensorized.portable.variant import Variant
 
@@ -43,12 +43,9 @@ def start(variant: Variant, device: torch.device, blocks: int, params: bytes) ->
     """Launches on the current stream."""
     arguments = ctypes.c_char_p(params)
     geometry = (blocks, 1, 1, variant.threads, 1, 1, variant.shared_bytes)
-    checked(cu.cuCtxPushCurrent(primary_context(device.index)))
-    try:
+    with in_context(device.index):
         kernel = load_kernel(variant, device.index, variant.kernel)
         checked(cu.cuLaunchKernel(kernel, *geometry, _stream(device), ctypes.addressof(arguments), 0))
-    finally:
-        cu.cuCtxPopCurrent()
 
 
 def _counters(device: torch.device) -> torch.Tensor:
