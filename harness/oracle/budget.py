@@ -54,10 +54,10 @@ def dot_error(
 ) -> Tensor:
     """The error of `exact`, which is scale * left @ right^T. `wholes` are the inputs that those are parts of."""
     error = (left.abs() * (abs(scale) * rounding.of_dot(left.shape[-1]))) @ right_abs.mT
-    # Eager attention may scale an operand in its own dtype.
+    # Narrowing rounds both factors of each term. Eager attention may scale one of them in its own dtype.
     if unit := rounding.operand + rounding.score:
         terms = narrowed(left, wholes[0], rounding) @ narrowed(right_abs, wholes[1], rounding).mT
-        error.add_(terms.sqrt_(), alpha=unit * abs(scale)).add_(exact.abs(), alpha=unit)
+        error.add_(terms.sqrt_(), alpha=(unit + rounding.operand) * abs(scale)).add_(exact.abs(), alpha=unit)
     return error
 
 

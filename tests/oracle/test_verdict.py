@@ -11,9 +11,11 @@ from oracle.support import problem_of, run, values_of
 from torch.profiler import profile
 
 from attnbench import kernel as loading
+from attnbench.case import Case, Inputs
 from attnbench.errors import UsageError
 from attnbench.oracle import plan
 from attnbench.oracle.verdict import judge
+from attnbench.problem import Problem
 from attnbench.registry import resolve
 from attnbench.suites.fuzz.job import FuzzOptions, space_for
 from attnbench.suites.fuzz.stream import stream
@@ -31,6 +33,23 @@ def test_correct_kernels_pass(name, device):
         case = sketch.but(seed=number).case(space.corner)
         result = run_trial(kernel, case, torch.device(device))
         assert result.status == "ok", (case.label, result.reason)
+
+
+@pytest.mark.parametrize(
+    ("name", "seed", "sizes"),
+    [
+        ("tf32", 1701, {"dtype": "fp32", "heads": 2, "seq_q": 193, "head_dim": 64}),
+        (
+            "quantised",
+            4459,
+            {"dtype": "fp16", "heads": 1, "seq_q": 255, "head_dim": 8, "window": (1, -1), "sinks": True},
+        ),
+    ],
+)
+def test_a_row_may_show_one_scores_error_from_both_narrowed_operands(name, seed, sizes):
+    case = Case(problem=Problem(batch=2, kv_heads=1, causal=True, **sizes), inputs=Inputs(family="masked", seed=seed))
+    result = run_trial(loading.load(resolve(f"honest.kernels:{name}")), case, torch.device("cpu"))
+    assert result.status == "ok", result.reason
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
