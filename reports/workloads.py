@@ -55,7 +55,11 @@ def split_workloads(entries: Sequence[Entry], baseline: str | None) -> list[Work
 
 def _workload(device: str, regime: str | None, entries: Sequence[Entry], baseline: str | None) -> Workload:
     timed = [entry for entry in entries if entry.timing and entry.timing.regime == regime]
-    elsewhere = {entry.case_id for entry in entries if entry.timing} - {entry.case_id for entry in timed}
+    here = {entry.case_id for entry in timed}
+    elsewhere = {entry.case_id for entry in entries if entry.timing and entry.timing.regime != regime}
+    # A case on which only some kernels were timed again in the other regime would unrank just those.
+    if here <= elsewhere:
+        elsewhere -= here
     cases: dict[str, dict[str, Entry]] = {}
     faults: dict[str, list[Entry]] = {}
     for entry in entries:

@@ -107,6 +107,13 @@ def test_one_sample_of_a_far_slower_kernel_is_no_tie(log):
     assert decision(log).ranking[1].behind.spread == "few samples"
 
 
+def test_a_kernel_stays_ranked_when_one_of_its_cases_is_timed_again_in_the_other_regime(log):
+    log.start().add(log.case(1024), a=2, b=1)
+    log.add(log.case(2048), a=4, b=2)
+    log.start().add(log.case(2048), log.timed("b", 3, regime="sustained"))
+    assert [rank.impl for rank in log.report().contests[0].decision.ranking] == ["b", "a"]
+
+
 def test_regimes_and_devices_are_never_ranked_together(log):
     log.start().add(log.case(), a=1, b=2)
     log.start().add(log.case(), log.timed("b", 3, regime="sustained"))
