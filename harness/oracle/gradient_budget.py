@@ -15,6 +15,8 @@ from attnbench.oracle.rounding import FP32_EPSILON, Rounding
 _FP32_SMALLEST_NORMAL = 2.0**-126
 # Lazy rescaling lets a weight grow to e^8 times the maximum's, and a tile holds many such.
 _LONGEST_LAG = math.exp(12)
+# The largest single weight of a kernel that rescales lazily in fp16.
+_LAGGING_WEIGHT = 2.0**8
 # A row's residue is a single normal error, which the limit on the row's RMS would take for many.
 _LEAK = 2.0
 
@@ -76,6 +78,11 @@ class GradientBudget:
             coarsest = self._tiny / min(abs(block.heads.problem.softmax_scale) or 1.0, 1.0)
             error += (weights * self.lever).clamp_(max=coarsest / 2)
             self.step = self.lever * self._tiny + coarsest
+            if rounding.leaks:
+                # Autograd rounds dP / sum, which may be subnormal, and multiplies it by a weight that a lag made large.
+                lost = (weights * grad.dweights.abs()).clamp_(max=_LAGGING_WEIGHT * self._tiny / 2)
+                error += lost
+                self.residue = self.residue.hypot(torch.linalg.vector_norm(lost, dim=-1, keepdim=True))
         self.score_error = error
         # Autograd through a running maximum hands the residue to the keys that hold it, and the tiles decide which.
         self.leads = self._may_be_maximum(weights + budget.shift) if rounding.leaks else None

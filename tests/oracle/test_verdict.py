@@ -52,6 +52,14 @@ def test_a_row_may_show_one_scores_error_from_both_narrowed_operands(name, seed,
     assert result.status == "ok", result.reason
 
 
+def test_autograd_through_a_lagging_maximum_may_magnify_an_underflow():
+    sizes = {"batch": 2, "heads": 1, "seq_q": 178, "seq_k": 192, "head_dim": 16, "value_dim": 40, "dtype": "fp16"}
+    problem = Problem(**sizes, window=(29, 0), bias="1hqk", mask="1hqk", sinks=True)
+    case = Case(problem=problem, pass_="fwd+bwd", inputs=Inputs(family="tiny", seed=946))
+    result = run_trial(loading.load(resolve("honest.kernels:lazy_autograd")), case, torch.device("cpu"))
+    assert result.status == "ok", result.reason
+
+
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 @pytest.mark.parametrize("fault", seeded.FAULTS)
 def test_seeded_faults_fail(fault, dtype):
