@@ -68,16 +68,17 @@ def test_sdpa_hides_none_of_torchs_bugs():
     torch.testing.assert_close(sdpa.sdpa(q, k, v, causal=True, softmax_scale=-0.5), direct, equal_nan=True)
 
 
-def test_a_forced_backend_declines_with_torchs_reason():
+def test_a_forced_backend_declines_with_torchs_reason(monkeypatch):
     def can_use(params, explain):
         if explain:
             warnings.warn("head_dim is too large (Triggered internally at sdp_utils.cpp:1.)", stacklevel=1)
         return False
 
-    with pytest.raises(NotImplementedError, match=r"^head_dim is too large$"):
-        sdpa._require(can_use, None)
-    for impl in ("cudnn", "sdpa-efficient"):
-        assert trial(impl, case_of("plain")).status == "unsupported"
+    # The real checks ask the driver, which a CUDA build of torch may lack.
+    for impl, check in (("cudnn", "can_use_cudnn_attention"), ("sdpa-efficient", "can_use_efficient_attention")):
+        monkeypatch.setattr(sdpa, check, can_use)
+        result = trial(impl, case_of("plain"))
+        assert (result.status, result.reason) == ("unsupported", "NotImplementedError: head_dim is too large")
 
 
 @pytest.mark.parametrize(
