@@ -11,6 +11,7 @@ Layout = Literal["bshd", "bhsd"]
 Corner = Literal["bottom-right", "top-left"]
 LseBase = Literal["e", "2"]
 Precision = Literal["fused", "eager", "tf32", "fp8"]
+Prepare = Callable[[Any, Any, Any], tuple[Any, Any, Any]]
 
 # A kernel is tested on one of these when it names the feature's first keyword.
 FEATURE_KEYWORDS: dict[str, tuple[str, ...]] = {
@@ -49,6 +50,7 @@ class Declaration:
     supports: tuple[str, ...] | None = None
     lacks: tuple[str, ...] = ()
     unavailable: Callable[[Any], str | None] | None = None
+    prepare: Prepare | None = None
 
     def __post_init__(self) -> None:
         one_of("layout", self.layout, get_args(Layout))
@@ -63,6 +65,8 @@ class Declaration:
             one_of("feature", feature, FEATURES)
         if both := set(self.supports or ()) & set(self.lacks):
             raise UsageError(f"A kernel can't both support and lack {', '.join(sorted(both))}.")
+        if self.prepare is not None and not callable(self.prepare):
+            raise UsageError(f"prepare must be a function of q, k and v, not {self.prepare!r}.")
 
 
 def register(
@@ -78,6 +82,7 @@ def register(
     supports: Iterable[str] | None = None,
     lacks: Iterable[str] = (),
     unavailable: Callable[[Any], str | None] | None = None,
+    prepare: Prepare | None = None,
 ) -> Callable[[Function], Function]:
     """Declare a kernel's conventions. The function itself is returned, unwrapped.
 
@@ -93,6 +98,8 @@ def register(
         supports: Features that it promises. Refusing a case that needs no others is then a finding.
         lacks: Features that it is never run on.
         unavailable: Given the `torch.device`, says why the kernel can't run there, or returns None.
+        prepare: The kernel's first step, such as quantisation. Given q, k and v, it returns three objects that the
+            kernel accepts in their place. Forward calls are then also timed without that step.
     """
     if not isinstance(name, str | None):
         raise UsageError("register takes a name, not a function: write @attnbench.register(), with the brackets.")
@@ -108,6 +115,7 @@ def register(
         supports=None if supports is None else _names(supports),
         lacks=_names(lacks),
         unavailable=unavailable,
+        prepare=prepare,
     )
 
     def attach(function: Function) -> Function:
