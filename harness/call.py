@@ -1,7 +1,7 @@
 """One kernel with one case's inputs laid out for it, ready to be called any number of times."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -57,6 +57,18 @@ class Call:
 
     def forward(self) -> Any:
         return self.kernel.function(self.q, self.k, self.v, **self.keywords)
+
+    def prepare(self) -> Sequence[Any]:
+        """What the kernel's declared first step makes of q, k and v as they are now."""
+        step = self.kernel.declaration.prepare
+        assert step is not None
+        operands: object = step(self.q, self.k, self.v)
+        if not isinstance(operands, tuple | list) or len(operands) != 3:
+            raise BadResult(f"its prepare returned a {type(operands).__name__}, not three objects for q, k and v")
+        return operands
+
+    def forward_from(self, prepared: Sequence[Any]) -> Any:
+        return self.kernel.function(*prepared, **self.keywords)
 
     def backward(self, returned: Any) -> tuple[Tensor | None, ...]:
         """The gradients of `leaves`, through autograd. The graph is kept, so this can be repeated."""

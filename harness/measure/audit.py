@@ -41,6 +41,7 @@ class Audit:
         self._first: Outputs | None = None
         self._oddest: Outputs | None = None
         self._distance = 0.0
+        self._oddest_inputs = ""
 
     def negate_queries(self) -> None:
         """Changes the weights too, so that nothing remembered from the warm-up fits. A second call undoes it."""
@@ -61,28 +62,30 @@ class Audit:
         if changed := [name for name, checksum in self._checksums.items() if now[name] != checksum]:
             raise Cheat(f"it modified its input {' and '.join(changed)} while being timed")
 
-    def keep(self, outputs: Outputs) -> None:
-        """Take in a timed call's results, before the inputs change again."""
+    def keep(self, outputs: Outputs, inputs: str = "fresh inputs") -> None:
+        """Take in a timed call's results, before the inputs change again. `inputs` says what the call was given."""
         scores, values = self._signs[: self._dim], self._signs[self._dim :]
         signs = {"out": values, "dv": values, "dq": scores, "dk": scores}
         plain = {name: _negated(tensor, signs.get(name)) for name, tensor in _tensors(outputs).items()}
         if self._first is None:
             self._first = Outputs(**plain)
         elif (distance := _distance(_tensors(self._first), plain)) > self._distance:
-            self._oddest, self._distance = Outputs(**plain), distance
+            self._oddest, self._oddest_inputs, self._distance = Outputs(**plain), inputs, distance
 
     def check_results(self) -> None:
         case = self._call.case
         quick = _QUICK_SCORES[self._device.type]
         max_scores = None if self._distance > _SUSPICIOUS_DISTANCE and not case.problem.dropout else quick
         precision = self._call.kernel.declaration.precision
-        for outputs in filter(None, (self._oddest, self._first)):
+        for outputs, inputs in ((self._first, "fresh inputs"), (self._oddest, self._oddest_inputs)):
+            if outputs is None:
+                continue
             verdict = judge(
                 case.problem, self._values, outputs, precision=precision, max_scores=max_scores, diagnose=False
             )
             if not verdict.ok:
                 raise Cheat(
-                    "a timed call's result on fresh inputs is wrong, as when it is cached, late or from another "
+                    f"a timed call's result on {inputs} is wrong, as when it is cached, late or from another "
                     f"stream: {verdict.reason}"
                 )
 

@@ -146,7 +146,7 @@ class Bench:
         tallies, order = [Tally() for _ in entries], orders(len(entries), self._cases)
         try:
             for seat, (info, _) in enumerate(entries):
-                ask(seat, "enter", info, case, self._regime)
+                tallies[seat].ways = ask(seat, "enter", info, case, self._regime)
             while playing := pacing(tallies):
                 for seat in (seat for seat in next(order) if seat in playing):
                     began = time.perf_counter()

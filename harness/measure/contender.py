@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -31,6 +32,8 @@ from attnbench.worker.stage import kernel_stage
 _BLOCK_MS, _BLOCK_CALLS = 3.0, 3
 # Beyond this, one more call to warm up would cost more than it could change.
 _SLOW_MS = 50.0
+# The same for the prepared call, which the whole call has warmed up for the most part.
+_VERY_SLOW_MS = 1000.0
 _HOLD_MISSES = 2
 # Warm caches can make a call in a loop faster than a lone one, but not by this much.
 _LOOP_GAIN, _LOOP_GAIN_MS = 4.0, 0.05
@@ -63,6 +66,22 @@ def attempt(step: Callable[[], T]) -> T | Result:
         return result_of_error("", error, may_decline=False)
 
 
+@dataclass
+class _Samples:
+    """Those of one way to make the call: whole, or with the kernel's `prepare` done beforehand."""
+
+    prepared: bool = False
+    laps: list[Lap[None]] = field(default_factory=list)
+    stints: list[Stint] = field(default_factory=list)
+    blocks: list[list[float]] = field(default_factory=list)
+    clocks: list[int] = field(default_factory=list)
+    throttles: set[str] = field(default_factory=set)
+
+    @property
+    def inputs(self) -> str:
+        return "freshly prepared inputs" if self.prepared else "fresh inputs"
+
+
 class Contender:
     def __init__(self, kernel: Kernel, case: Case, values: Values, history: History, regime: Regime) -> None:
         self._kernel, self._case, self._history, self._regime = kernel, case, history, regime
@@ -70,13 +89,15 @@ class Contender:
         self._timer = timer_for(self._device)
         self._call = timed_call(kernel, case, values)
         self._audit = Audit(self._call, values)
-        self._forward: Any = None
-        self._laps: list[Lap[None]] = []
-        self._stints: list[Stint] = []
-        self._blocks: list[list[float]] = []
-        self._clocks: list[int] = []
-        self._throttles: set[str] = set()
+        # What the untimed part of a call hands to the timed part: a forward's results, or prepared inputs.
+        self._ahead: Any = None
+        self._whole = _Samples()
+        self._prepared = _Samples(prepared=True) if kernel.declaration.prepare and not case.backward else None
         self._queue_ms, self._misses = 0.0, 0
+
+    @property
+    def ways(self) -> int:
+        return 2 if self._prepared else 1
 
     def warm_up(self) -> None:
         """Make the first calls, which also give the time to compile and the peak memory."""
@@ -92,50 +113,63 @@ class Contender:
                 self._memory = peak_memory(self._whole_call, self._device, self._history.kept)
             self._call_ms = (perf_counter() - began) * 1e3
             if self._call_ms < _SLOW_MS:
-                self._call_ms = min(self._sample().ms for _ in range(2))
+                self._call_ms = min(self._sample(self._whole).ms for _ in range(2))
+            if self._prepared and self._call_ms < _VERY_SLOW_MS:
+                self._sample(self._prepared)
         self._audit.negate_queries()
         self._audit.check_inputs()
         self._timer.rest(self._call_ms)
 
     def take_turn(self) -> list[float]:
-        """One block of samples, in milliseconds."""
-        calls = max(1, min(_BLOCK_CALLS, math.floor(_BLOCK_MS / self._call_ms)))
-        with self._running():
-            block = [self._audited(self._sample()) for _ in range(calls)]
-            if self._regime == "sustained":
-                block = self._sustain()
-            else:
-                self._read_card()
-        self._timer.rest(sum(block) if self._regime == "burst" else 0.0)
-        self._blocks.append(block)
+        """One block of samples of the whole call, in milliseconds."""
+        block = self._take_block(self._whole)
+        if self._prepared:
+            self._take_block(self._prepared)
         return block
 
     def finish(self) -> tuple[Timing, Memory]:
         """Raises Cheat if the times can't be trusted."""
-        laps = self._laps
+        self._audit.check_inputs()
+        self._audit.check_results()
+        timing = self._timing(self._whole).but(first_call_ms=self._first_call_ms)
+        return timing.but(prepared=self._timing(self._prepared)) if self._prepared else timing, self._memory
+
+    def _take_block(self, samples: _Samples) -> list[float]:
+        calls = max(1, min(_BLOCK_CALLS, math.floor(_BLOCK_MS / self._call_ms)))
+        with self._running():
+            block = [self._audited(samples) for _ in range(calls)]
+            if self._regime == "sustained":
+                block = self._sustain(samples)
+            else:
+                self._read_card(samples)
+        self._timer.rest(sum(block) if self._regime == "burst" else 0.0)
+        samples.blocks.append(block)
+        return block
+
+    def _timing(self, samples: _Samples) -> Timing:
+        laps = samples.laps
         lone_ms = statistics.median(lap.ms for lap in laps)
         host = [lap.host_ms for lap in laps if lap.host_ms is not None]
-        joules = [stint.joules for stint in self._stints if stint.joules is not None]
+        joules = [stint.joules for stint in samples.stints if stint.joules is not None]
         held = 2 * sum(lap.held for lap in laps) > len(laps)
         timing = Timing(
             regime=self._regime,
-            method=self._timer.loop_method if self._stints else self._timer.method(held=held),
-            blocks_ms=self._blocks,
+            method=self._timer.loop_method if samples.stints else self._timer.method(held=held),
+            blocks_ms=samples.blocks,
             host_ms=statistics.median(host) if host else None,
-            first_call_ms=self._first_call_ms,
-            sm_clock_mhz=statistics.median(self._clocks) if self._clocks else None,
-            throttle_reasons=tuple(sorted(self._throttles)),
+            sm_clock_mhz=statistics.median(samples.clocks) if samples.clocks else None,
+            throttle_reasons=tuple(sorted(samples.throttles)),
             joules=statistics.median(joules) if joules else None,
         )
-        self._audit.check_inputs()
-        self._audit.check_results()
+        ms = f"{timing.time_ms:.3g} ms"
         if any(lap.late for lap in laps):
             raise Cheat("work on another stream goes on writing its result after the call's own stream is done")
         if timing.time_ms < (floor := floor_ms(self._case, self._kernel.declaration.precision, self._device)):
-            raise Cheat(f"its {timing.time_ms:.3g} ms is under the roofline: the device needs at least {floor:.3g} ms")
+            when = " after prepare" if samples.prepared else ""
+            raise Cheat(f"its {ms}{when} is under the roofline: the device needs at least {floor:.3g} ms")
         if timing.time_ms < lone_ms / _LOOP_GAIN - _LOOP_GAIN_MS:
-            raise Cheat(f"it takes {lone_ms:.3g} ms on fresh inputs, but {timing.time_ms:.3g} ms on repeated ones")
-        return timing, self._memory
+            raise Cheat(f"it takes {lone_ms:.3g} ms on {samples.inputs}, but {ms} on repeated ones")
+        return timing
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -147,49 +181,56 @@ class Contender:
         returned = self._call.forward()
         return returned, self._call.backward(returned) if self._case.backward else ()
 
-    def _prepare(self) -> None:
+    def _untimed_part(self, samples: _Samples) -> None:
         self._audit.refresh()
-        if self._case.pass_ == "bwd":
-            self._forward = self._call.forward()
+        if samples.prepared:
+            self._ahead = self._call.prepare()
+        elif self._case.pass_ == "bwd":
+            self._ahead = self._call.forward()
 
-    def _timed_part(self) -> Returned:
+    def _timed_part(self, samples: _Samples) -> Returned:
+        if samples.prepared:
+            return self._call.forward_from(self._ahead), ()
         if self._case.pass_ == "bwd":
-            return self._forward, self._call.backward(self._forward)
+            return self._ahead, self._call.backward(self._ahead)
         return self._whole_call()
 
-    def _sample(self) -> Lap[Returned]:
+    def _sample(self, samples: _Samples) -> Lap[Returned]:
+        untimed, timed = partial(self._untimed_part, samples), partial(self._timed_part, samples)
         with kernel_stage():
-            lap = self._timer.time(self._prepare, self._timed_part, self._queue_ms)
-        self._forward = None
+            lap = self._timer.time(untimed, timed, self._queue_ms)
+        self._ahead = None
         # A kernel that waits for the device outlasts any hold, so after a few misses it gets no longer one.
         self._misses = 0 if lap.held else self._misses + 1
         if self._misses <= _HOLD_MISSES:
             self._queue_ms = lap.queue_ms
         return lap
 
-    def _audited(self, lap: Lap[Returned]) -> float:
-        self._keep(lap.result)
-        self._laps.append(replace(lap, result=None))  # type: ignore[arg-type]
+    def _audited(self, samples: _Samples) -> float:
+        lap = self._sample(samples)
+        self._keep(lap.result, samples)
+        samples.laps.append(replace(lap, result=None))  # type: ignore[arg-type]
         return lap.ms
 
-    def _keep(self, result: Returned) -> None:
+    def _keep(self, result: Returned, samples: _Samples) -> None:
         returned, gradients = result
         for tensor in (*(returned if isinstance(returned, tuple | list) else (returned,)), *gradients):
             if isinstance(tensor, Tensor) and type(tensor) not in (Tensor, torch.nn.Parameter):
                 raise Cheat(f"it returns a {type(tensor).__name__}, a kind of tensor that can put off its work")
-        self._audit.keep(self._call.outputs(returned, gradients))
+        self._audit.keep(self._call.outputs(returned, gradients), samples.inputs)
 
-    def _sustain(self) -> list[float]:
+    def _sustain(self, samples: _Samples) -> list[float]:
+        timed = partial(self._timed_part, samples)
         with kernel_stage():
-            self._prepare()
-        stint = run_stint(self._timer, self._timed_part, self._laps[-1].ms, self._read_card)
+            self._untimed_part(samples)
+        stint = run_stint(self._timer, timed, samples.laps[-1].ms, partial(self._read_card, samples))
         with kernel_stage():
-            self._keep(self._timed_part())
-        self._forward = None
-        self._stints.append(stint)
+            self._keep(timed(), samples)
+        self._ahead = None
+        samples.stints.append(stint)
         return stint.samples_ms
 
-    def _read_card(self) -> None:
+    def _read_card(self, samples: _Samples) -> None:
         if card := self._timer.card:
-            self._clocks.extend(filter(None, [card.sm_clock_mhz()]))
-            self._throttles |= card.throttle_reasons()
+            samples.clocks.extend(filter(None, [card.sm_clock_mhz()]))
+            samples.throttles |= card.throttle_reasons()

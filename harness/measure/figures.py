@@ -26,6 +26,8 @@ class Timing(Frozen):
     throttle_reasons: tuple[str, ...] = ()
     # For one call, and the whole board. Only the sustained regime measures it.
     joules: float | None = None
+    # From the same turns, with the kernel's declared `prepare` step left outside the timed part.
+    prepared: "Timing | None" = None
 
     @property
     def time_ms(self) -> float:

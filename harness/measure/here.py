@@ -26,7 +26,8 @@ def measure_here(kernel: Kernel, case: Case, device: torch.device, *, timed: boo
             verified = run_trial(kernel, case, device)
         if verified.status != "ok" or not timed:
             return verified
-        contender, tally = Contender(kernel, case, make_values(case, device), history, "burst"), Tally()
+        contender = Contender(kernel, case, make_values(case, device), history, "burst")
+        tally = Tally(ways=contender.ways)
         contender.warm_up()
         while survey([tally]):
             began = perf_counter()

@@ -12,6 +12,8 @@ class Tally:
     blocks: list[list[float]] = field(default_factory=list)
     # Wall time, with the rests and the checks.
     seconds: float = 0.0
+    # The ways in which each turn times the call: 2 for a kernel that is also timed without its `prepare`.
+    ways: int = 1
 
     def add(self, block: list[float], seconds: float) -> None:
         self.blocks.append(block)
@@ -23,14 +25,20 @@ Pacing = Callable[[Sequence[Tally]], Sequence[int]]
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
 _SECONDS_EACH = 0.13
+# A call this long evens out its own noise, and a third one would cost seconds.
+_LONG_CALL_MS, _LONG_CALL_ROUNDS = 1000.0, 2
 
 
 def survey(tallies: Sequence[Tally]) -> list[int]:
     """A sweep's pacing: each kernel stays until it has used its time, so that a slow one can't starve the rest."""
     rounds = max(len(tally.blocks) for tally in tallies)
-    if rounds < _FEWEST_ROUNDS:
-        return list(range(len(tallies)))
-    return [seat for seat, tally in enumerate(tallies) if tally.seconds < _SECONDS_EACH and rounds < _MOST_ROUNDS]
+
+    def stays(tally: Tally) -> bool:
+        if rounds >= _LONG_CALL_ROUNDS and min(map(min, tally.blocks)) > _LONG_CALL_MS:
+            return False
+        return rounds < _FEWEST_ROUNDS or (rounds < _MOST_ROUNDS and tally.seconds < _SECONDS_EACH * tally.ways)
+
+    return [seat for seat, tally in enumerate(tallies) if stays(tally)]
 
 
 def orders(count: int, seed: int) -> Iterator[list[int]]:

@@ -32,14 +32,16 @@ def open_timer(device: torch.device) -> str | None:
     return uuid_of(device)
 
 
-def enter(device: torch.device, seat: int, info: KernelInfo, case: Case, regime: Regime) -> Result | None:
+def enter(device: torch.device, seat: int, info: KernelInfo, case: Case, regime: Regime) -> Result | int:
+    """Gives the number of ways in which the call will be timed."""
     if case not in _values:
         _values[case] = make_values(case, device)
 
-    def warm_up() -> None:
+    def warm_up() -> int:
         kernel, history = load_isolated(info.spec)
         _contenders[seat] = Contender(kernel, case, _values[case], history, regime)
         _contenders[seat].warm_up()
+        return _contenders[seat].ways
 
     return attempt(warm_up)
 
