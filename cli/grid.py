@@ -27,6 +27,7 @@ class GridFlags:
     dtype: DTypes = None
     causal: Annotated[str | None, Option(help="true, false or true,false.")] = None
     window: Annotated[str | None, Option(help="Keys seen on each side of the diagonal: N, LEFT:RIGHT or none.")] = None
+    page_size: Annotated[str | None, Option(help="Keys in a page of a paged KV cache, or none.")] = None
     pass_: Annotated[str | None, Option("--pass", help="Any of fwd,bwd,fwd+bwd.")] = None
     inputs: Annotated[str | None, Option(help="A file from `attnbench capture`, or input families.")] = None
 

@@ -93,6 +93,11 @@ class Problem(Frozen):
         return list(zip(q_lens, k_lens, strict=True))
 
     @property
+    def rows(self) -> int:
+        """The queries of all sequences and heads."""
+        return self.heads * (sum(self.q_lens) if self.q_lens else self.batch * self.seq_q)
+
+    @property
     def unequal(self) -> bool:
         if self.k_lens is None:
             return self.seq_q != self.seq_k
@@ -135,7 +140,7 @@ class Problem(Frozen):
     def min_bytes(self, pass_: Pass) -> int:
         """The bytes that move if every needed input is read once and every result written once."""
         item, out_item = ITEM_BYTES[self.dtype], ITEM_BYTES[self.out_dtype]
-        rows = self.heads * sum(q_len for q_len, _ in self.lengths)
+        rows = self.rows
         q, out = rows * self.head_dim * item, rows * self.value_dim * out_item
         per_key = self.kv_heads * (self.head_dim + self.value_dim) * item
         bias = math.prod(self.shape_of(self.bias)) * out_item if self.bias else 0

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from attnbench.case import Case
+from attnbench.declaration import Precision
 from attnbench.frozen import digest
 from attnbench.measure.figures import Timing
 from attnbench.records import FINDINGS, Group, Result, Start
@@ -57,6 +58,18 @@ class Entry:
     def timing(self) -> Timing | None:
         """Only a right answer has a time."""
         return self.result.timing if self.result.status == "ok" else None
+
+    @property
+    def precision(self) -> Precision | None:
+        return next((info.precision for info in self.start.kernels if info.name == self.impl), None)
+
+    @property
+    def checked_rows(self) -> int | None:
+        """Of a forward case's output, over all heads. A backward case's share may be that of its keys."""
+        accuracy = self.result.accuracy
+        if accuracy is None or self.case.backward or not 0 <= accuracy.checked_share <= 1:
+            return None
+        return round(accuracy.checked_share * self.case.problem.rows)
 
     @cached_property
     def time_ms(self) -> float | None:

@@ -16,7 +16,7 @@ _COLUMNS = (
     *("options", "inputs", "probe", "status", "reason", "error_ratio", "max_abs_error", "rmse", "regime", "time_ms"),
     *("tflops", "tb_per_s", "peak_memory_bytes", "hbm_bytes", "hbm_min_bytes"),
     *("roofline_share", "tensor_pipe_share", "joules", "host_ms", "first_call_ms", "sm_clock_mhz"),
-    *("throttle_reasons", "stale", "case_id"),
+    *("throttle_reasons", "stale", "case_id", "prepared_time_ms", "prepared_tflops", "copy_share", "checked_rows"),
 )
 
 

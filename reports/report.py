@@ -13,7 +13,9 @@ from attnbench.reports.coverage import Coverage, coverage_of
 from attnbench.reports.decision import Decision, decide
 from attnbench.reports.end_to_end import EndToEnd, end_to_end_comparisons
 from attnbench.reports.entries import Standing, standing_results
+from attnbench.reports.paging import paging_sheets
 from attnbench.reports.series import Series, split_series
+from attnbench.reports.sheet import Sheet
 from attnbench.reports.speedups import Means, case_speedups, mean_speedups
 from attnbench.reports.table import results_frame
 from attnbench.reports.workloads import Workload, split_workloads
@@ -42,6 +44,10 @@ class Report:
     unshrunk: int
     omissions: list[Cause]
     end_to_end: list[EndToEnd]
+
+    @property
+    def paging(self) -> list[Sheet]:
+        return [sheet for contest in self.contests for sheet in paging_sheets(contest.workload)]
 
     @property
     def devices(self) -> list[str]:

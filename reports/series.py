@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 from attnbench.case import Case
+from attnbench.problem import Problem
 from attnbench.reports.text import length
 
 # With so few queries, a kernel's time goes on reading the keys and values.
@@ -45,8 +46,9 @@ def _split(case_ids: Iterable[str], key: Callable[[str], Hashable]) -> list[list
 def _all_but_size(case: Case) -> Hashable:
     problem = case.problem
     queries = None if problem.seq_q == problem.seq_k else problem.seq_q
-    rest = (value for name, value in problem if name not in ("batch", "seq_q", "seq_k"))
-    return (*rest, queries, case.pass_, case.inputs, case.probe)
+    k_lens = "full" if fills_its_cache(problem) else problem.k_lens
+    rest = (value for name, value in problem if name not in ("batch", "seq_q", "seq_k", "k_lens"))
+    return (*rest, queries, k_lens, case.pass_, case.inputs, case.probe)
 
 
 def _series(cases: dict[str, Case], name_seed: bool) -> Series:
@@ -60,6 +62,17 @@ def _series(cases: dict[str, Case], name_seed: bool) -> Series:
         batch = f"batch {problem.batch}"
     elif len(tokens) == 1:
         batch = f"{length(min(tokens))} tokens a batch"
+    is_decode = problem.seq_q <= _DECODE_QUERIES and problem.seq_q < problem.seq_k
+    return Series(label_of(case, batch, name_seed=name_seed), ordered, is_decode)
+
+
+def label_of(case: Case, batch: str = "", *, name_seed: bool = False) -> str:
+    """All about a case but its length. `batch` is what to say of the batch."""
+    problem = case.problem
+    options = problem.options.split()
+    if fills_its_cache(problem):
+        options = [option for option in options if not option.startswith("k_lens=")]
+        options += [] if problem.page_size else ["cache"]
     parts = (
         f"{case.pass_} {problem.dtype}",
         f"dim {problem.head_dim}",
@@ -67,10 +80,14 @@ def _series(cases: dict[str, Case], name_seed: bool) -> Series:
         f"heads {problem.heads}/{problem.kv_heads}" if problem.group > 1 else f"heads {problem.heads}",
         batch,
         f"queries {length(problem.seq_q)}" if problem.seq_q != problem.seq_k else "",
-        problem.options,
+        " ".join(options),
         case.inputs.label if case.inputs.label != "gaussian" else "",
         f"seed {case.inputs.seed}" if name_seed else "",
         case.probe,
     )
-    is_decode = problem.seq_q <= _DECODE_QUERIES and problem.seq_q < problem.seq_k
-    return Series(", ".join(filter(None, parts)), ordered, is_decode)
+    return ", ".join(filter(None, parts))
+
+
+def fills_its_cache(problem: Problem) -> bool:
+    """Its lengths then say no more than seq_k does."""
+    return not problem.packed and set(problem.k_lens or ()) == {problem.seq_k}

@@ -35,15 +35,16 @@ def case_speedups(workload: Workload) -> pd.DataFrame:
         for entry in timed:
             rivals = (baseline, next((other for other in timed if other is not entry), None))
             ratios = [speed_of(entry, rival).ratio if rival else np.nan for rival in rivals]
-            rows.append((entry, entry.impl, entry.case.problem.head_dim, entry.case.pass_, *ratios))
-    return pd.DataFrame(rows, columns=["entry", "impl", "head_dim", "pass", "vs_baseline", "vs_best"])
+            keys = "paged" if entry.case.problem.page_size else "contiguous"
+            rows.append((entry, entry.impl, entry.case.problem.head_dim, entry.case.pass_, keys, *ratios))
+    return pd.DataFrame(rows, columns=["entry", "impl", "head_dim", "pass", "keys", "vs_baseline", "vs_best"])
 
 
 def mean_speedups(speedups: pd.DataFrame, workload: Workload) -> list[Means]:
     if speedups["vs_best"].isna().all():
         return []
     parts = {"all": speedups}
-    for column, prefix in (("head_dim", "dim "), ("pass", "")):
+    for column, prefix in (("head_dim", "dim "), ("pass", ""), ("keys", "")):
         if speedups[column].nunique() > 1:
             parts |= {f"{prefix}{value}": part for value, part in speedups.groupby(column)}
     tables = []

@@ -10,7 +10,7 @@ from attnbench.reports.text import printable
 
 _TEXT, _WHOLE, _REAL, _FLAG = "string", "Int64", "Float64", "boolean"
 # Scripts depend on the names and the order: add only at the end.
-COLUMNS: dict[str, Any] = {
+_FIRST_COLUMNS: dict[str, Any] = {
     **dict.fromkeys(("case_id", "impl", "device", "device_uuid", "dtype", "pass"), _TEXT),
     **dict.fromkeys(("batch", "heads", "kv_heads", "seq_q", "seq_k", "head_dim"), _WHOLE),
     "causal": _FLAG,
@@ -36,6 +36,11 @@ MODEL_COLUMNS: dict[str, Any] = {
     **dict.fromkeys(("kl", "eager_kl", "agreement", "perplexity", "reference_perplexity"), _REAL),
     **dict.fromkeys(("training_loss", "held_out_loss"), _REAL),
 }
+# These come last in either kind of file.
+_LAST_COLUMNS: dict[str, Any] = {
+    **dict.fromkeys(("prepared_time_ms", "prepared_tflops", "copy_share"), _REAL),
+    "checked_rows": _WHOLE,
+}
 
 
 def results_frame(standing: Standing) -> pd.DataFrame:
@@ -43,11 +48,12 @@ def results_frame(standing: Standing) -> pd.DataFrame:
     cases = {entry.case_id: entry.case for entry in standing.entries}
     case_cells = {case_id: _case_cells(case) for case_id, case in cases.items()}
     rows = [{**_row(entry, case_cells[entry.case_id]), "stale": entry in standing.stale} for entry in standing.entries]
-    return _frame(rows, COLUMNS)
+    return _frame(rows, _FIRST_COLUMNS | _LAST_COLUMNS)
 
 
 def with_model_rows(frame: pd.DataFrame, rows: list[dict[str, Any]]) -> pd.DataFrame:
-    return _frame([*frame.to_dict("records"), *rows], COLUMNS | MODEL_COLUMNS) if rows else frame
+    columns = _FIRST_COLUMNS | MODEL_COLUMNS | _LAST_COLUMNS
+    return _frame([*frame.to_dict("records"), *rows], columns) if rows else frame
 
 
 def _frame(rows: list[Any], columns: dict[str, Any]) -> pd.DataFrame:
@@ -91,6 +97,7 @@ def _row(entry: Entry, case_cells: dict[str, Any]) -> dict[str, Any]:
         "device_uuid": start.environment.device_uuid,
         "weight": entry.group.weight,
         "job": start.job,
+        "checked_rows": entry.checked_rows,
         "started": start.time,
     }
     if result.status != "ok":
@@ -121,6 +128,10 @@ def _timing_cells(entry: Entry, flops: int, min_bytes: int) -> dict[str, Any]:
         "timing_method": timing.method,
         "samples": sum(map(len, timing.blocks_ms)),
     }
-    if ceilings and (peak := ceilings.matmul_tflops.get(entry.case.problem.dtype)) and ceilings.copy_bytes_per_s:
-        cells["roofline_share"] = max(tflops / peak, tb_per_s * 1e12 / ceilings.copy_bytes_per_s)
+    if prepared := timing.prepared:
+        cells.update(prepared_time_ms=prepared.time_ms, prepared_tflops=flops / prepared.time_ms / 1e9)
+    if ceilings and ceilings.copy_bytes_per_s:
+        cells["copy_share"] = copy_share = tb_per_s * 1e12 / ceilings.copy_bytes_per_s
+        if peak := ceilings.matmul_tflops.get(entry.case.problem.dtype):
+            cells["roofline_share"] = max(tflops / peak, copy_share)
     return cells

@@ -1,11 +1,12 @@
 """A report in the terminal. What matters most comes last, next to the prompt."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pandas as pd
 
+from attnbench.problem import Problem
 from attnbench.records import FINDINGS
 from attnbench.reports.causes import Cause, reproducers
 from attnbench.reports.coverage import Coverage
@@ -14,6 +15,7 @@ from attnbench.reports.entries import Entry
 from attnbench.reports.report import Contest, Report
 from attnbench.reports.screen import Cell, Screen
 from attnbench.reports.series import Series
+from attnbench.reports.sheet import Sheet
 from attnbench.reports.speedups import Means
 from attnbench.reports.text import counted, figure, length, size, times
 from attnbench.reports.workloads import Workload
@@ -27,6 +29,8 @@ _OUTCOME_STYLES = {"passed": "green", "failed": "bold red", "declined": "yellow"
 def print_report(report: Report, screen: Screen) -> None:
     for contest in report.contests:
         _results(report, contest.workload, screen)
+    for sheet in report.paging:
+        _sheet(sheet, screen)
     if report.standing.notes:
         screen.heading("Notes")
         for note in report.standing.notes:
@@ -59,7 +63,7 @@ def _results(report: Report, workload: Workload, screen: Screen) -> None:
         entries = list(_ran(series, workload))
         if entries and room > 0:
             rows = report.frame.iloc[[place_of[entry] for entry in entries]]
-            _series_table(series, rows, screen)
+            _series_table(series, entries, rows, screen)
         else:
             unshown += len(entries)
         room -= len(entries)
@@ -67,6 +71,8 @@ def _results(report: Report, workload: Workload, screen: Screen) -> None:
         screen.heading(f"{counted(unshown, 'more row')} in results.csv.", "")
     if room < _ROWS:
         screen.heading("memory: the peak beyond the inputs. error: the worst, over its rounding budget.", "dim")
+        if any(entry.timing and entry.timing.prepared for entry in workload.entries()):
+            screen.say("prepared: without its first step, such as quantisation. It isn't ranked.", style="dim")
 
 
 def _ran(series: Series, workload: Workload) -> Iterator[Entry]:
@@ -76,14 +82,18 @@ def _ran(series: Series, workload: Workload) -> Iterator[Entry]:
         yield from (entry for entry in untimed if entry.was_attempted)
 
 
-def _series_table(series: Series, frame: pd.DataFrame, screen: Screen) -> None:
+def _series_table(series: Series, entries: Sequence[Entry], frame: pd.DataFrame, screen: Screen) -> None:
     rate, unit = ("tb_per_s", "TB/s") if series.is_decode else ("tflops", "TFLOP/s")
+    has_copy_rate = series.is_decode and frame["copy_share"].notna().any()
     columns: dict[str, tuple[str, Callable[[float], str]]] = {
         "ms": ("time_ms", figure),
         unit: (rate, figure),
+        **({"of copy": ("copy_share", "{:.0%}".format)} if has_copy_rate else {}),
         "memory": ("peak_memory_bytes", size),
         **({"HBM": ("hbm_bytes", size)} if frame["hbm_bytes"].notna().any() else {}),
         "error": ("error_ratio", lambda ratio: f"{ratio:.2f}" if ratio < 100 else figure(ratio)),
+        # The fp8 class has a far wider budget, so its error ratio hides how much less exact it is.
+        **({"RMSE": ("rmse", figure)} if any(entry.precision == "fp8" for entry in entries) else {}),
     }
     rows: list[list[Cell]] = []
     shown = None
@@ -93,8 +103,28 @@ def _series_table(series: Series, frame: pd.DataFrame, screen: Screen) -> None:
         name = (row["impl"] + " (stale)" * row["stale"], "bold" if is_first and not style else "")
         figures = [_spell(row[column], spell) for column, spell in columns.values()]
         rows.append([length(row["seq_k"]) * is_first, name, (row["status"], style), *figures])
+        if not pd.isna(ms := row["prepared_time_ms"]):
+            rows.append(["", (" prepared", "dim"), "", figure(ms), figure(row[rate] * row["time_ms"] / ms)])
     screen.heading(series.label)
     screen.table(["seq", "kernel", "status", *columns], rows, names=1)
+    if sampled := _sampled_rows(entries):
+        screen.say(f"Rows checked: {sampled}.", indent=2, style="dim")
+
+
+def _sampled_rows(entries: Sequence[Entry]) -> str:
+    """For each case that was checked on a sample, the fewest rows of any kernel."""
+    counts: dict[Problem, list[int]] = {}
+    for entry in entries:
+        if (count := entry.checked_rows) is not None and count < entry.case.problem.rows:
+            counts.setdefault(entry.case.problem, []).append(count)
+    return "; ".join(f"{min(own):,} of {problem.rows:,} at {length(problem.seq_k)}" for problem, own in counts.items())
+
+
+def _sheet(sheet: Sheet, screen: Screen) -> None:
+    screen.heading(sheet.title)
+    screen.table(sheet.headers, sheet.rows)
+    for remark in sheet.remarks:
+        screen.say(remark, indent=2, style="dim")
 
 
 def _spell(value: Any, spell: Callable[[float], str]) -> str:

@@ -20,6 +20,16 @@ const VIEWS = {
     of: (row, series) => (series.decode ? row.tb_per_s : row.tflops),
   }),
   time: measure("Time", "ms", "time_ms", { log: true }),
+  prepared: againstLength({
+    name: "Prepared",
+    unit: () => "TFLOP/s, preparation aside",
+    of: (row) => row.prepared_tflops ?? row.tflops,
+  }),
+  copyShare: againstLength({
+    name: "Share of the copy rate",
+    unit: () => "% of the copy rate",
+    of: (row, series) => (series.decode && row.copy_share !== null ? 100 * row.copy_share : null),
+  }),
   energy: measure("Energy", "joules a call", "joules", { log: true }),
   memory: measure("Memory", "peak memory", "peak_memory_bytes", { log: true, spell: size }),
   errorRatio: measure("Error ratio", "error / budget", "error_ratio", { log: true }),

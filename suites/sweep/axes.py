@@ -33,6 +33,10 @@ def _window(text: str) -> tuple[int, int]:
     return size(left, least=-1), size(right if colon else left, least=-1)
 
 
+def _page_size(text: str) -> int | None:
+    return None if plain(text) == "none" else size(text)
+
+
 def _inputs(text: str) -> str | Path:
     """A family's name, or a capture's path."""
     if plain(text) in FAMILIES:
@@ -57,7 +61,7 @@ AXES: dict[str, Callable[[str], Any]] = {
     "softcap": partial(real, least=0),
     "alibi": truth,
     "varlen": truth,
-    "page_size": size,
+    "page_size": _page_size,
     "batch": size,
     "tokens": size,
     "seq_q": size,
@@ -106,6 +110,6 @@ def parse_flag(axis: str, text: str) -> tuple[Any, ...]:
     flag = f"--{axis.replace('_', '-')}"
     if axis == "inputs" and "," in text and text.endswith(".safetensors") and text.count(".safetensors") == 1:
         return parse_values(axis, [text], flag)
-    if AXES[axis] is size and re.search(r"\d,0\d\d\b", text):
+    if AXES[axis] in (size, _page_size) and re.search(r"\d,0\d\d\b", text):
         raise UsageError(f"{flag}: commas separate the values in {text!r}. Write 4096 or 4k, not 4,096.")
     return parse_values(axis, (item for item in text.split(",") if item.strip()), flag)

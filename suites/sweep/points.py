@@ -46,12 +46,12 @@ def _problem_at(point: Mapping[str, Any]) -> Problem:
     head_dim = first("head_dim")
     batch = point.get("batch") or max(1, point.get("tokens", 0) // seq_k)
     q_lens = k_lens = None
-    if point.get("varlen") or "page_size" in point:
+    if point.get("varlen") or point.get("page_size"):
         if batch > _MOST_RAGGED_SEQUENCES:
             raise UsageError(f"varlen and page_size take a batch of at most {_MOST_RAGGED_SEQUENCES:,}.")
         k_lens = _ragged_lengths(batch, seq_k) if point.get("varlen") else (seq_k,) * batch
         # Sequences with as many queries as keys are packed; the others read a cache.
-        q_lens = k_lens if seq_q == seq_k and "page_size" not in point else None
+        q_lens = k_lens if seq_q == seq_k and not point.get("page_size") else None
     return Problem(
         batch=batch,
         heads=max(1, point["hidden"] // head_dim) if "hidden" in point and "heads" not in point else first("heads"),

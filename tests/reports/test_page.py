@@ -109,6 +109,23 @@ def test_every_section_of_a_sweep_on_two_gpus(log, page):
     assert set(page.traces("tradeoff")) == {"naive"}
 
 
+def test_decode_paging_and_prepared_times(log, page):
+    log.start(ceilings=CEILINGS)
+    narrow = log.timed("narrow", 1.0)
+    narrow = narrow.but(timing=narrow.timing.but(prepared=log.timed("", 0.5).timing))
+    for keys in (2**19, 2**20):
+        log.add(log.case(1, seq_k=keys), narrow, fa2=0.25)
+        log.add(log.case(1, seq_k=keys, k_lens=(keys,), page_size=256), fa2=0.3)
+    page.open(log)
+    assert page.column("prepared ms")[:2] == ["0.500", ""]
+    assert page.column("of copy")[:2] == ["9%", "36%"]
+    assert page.texts("#paging td:last-child") == ["1.20x"] * 2
+    page.click("#throughput .views button", "Share of the copy rate")
+    assert page.traces("throughput")["fa2"]["y"] == pytest.approx([35.8, 71.6], rel=0.01)
+    page.click("#throughput .views button", "Prepared")
+    assert page.traces("throughput")["narrow"]["y"] == pytest.approx([0.537, 1.074], rel=0.01)
+
+
 def test_ten_thousand_rows_build_quickly_and_sort_and_filter(log, page):
     log.start(ceilings=CEILINGS)
     for heads in range(1, 201):

@@ -4,9 +4,10 @@ import shlex
 import sys
 
 import pytest
+from program import rows
 
 from attnbench.case import Inputs, Layouts
-from attnbench.measure.figures import Counters
+from attnbench.measure.figures import Ceilings, Counters
 from attnbench.records import Group, Result
 from attnbench.reports.present import present
 from attnbench.reports.progress import show_progress
@@ -64,6 +65,34 @@ def test_nothing_is_cut_off_at_80_columns(log, report_command):
 def test_decode_shapes_are_in_terabytes_a_second(log, report_command):
     _, shown = report_command(log.start().add(log.case(1, seq_k=2**20), fa2=0.25).save())
     assert "ms TB/s memory error 1024k fa2 ok 0.250 2.15" in flat(shown)
+
+
+def test_decode_shows_the_copy_rates_share_and_paged_against_contiguous(log, report_command):
+    log.start(ceilings=Ceilings(matmul_tflops={}, copy_bytes_per_s=3e12, method="measured"))
+    for keys in (2**19, 2**20):
+        log.add(log.case(1, seq_k=keys), fa2=0.25, cudnn=0.5)
+        log.add(log.case(1, seq_k=keys, k_lens=(keys,), page_size=256), fa2=0.3, fa4=0.6)
+    shown = flat(report_command(log.save())[1])
+    assert "TB/s of copy memory error 512k fa2 ok 0.250 1.07 36%" in shown
+    assert shown.count("queries 1, page_size=256 seq") == 1
+    assert "ratio fa2 1 x 512k 256 0.250 0.300 1.20x fa2 1 x 1024k 256 0.250 0.300 1.20x ratio:" in shown
+    assert "kernel all contiguous paged fa2 2.00x (4) 2.00x (2) 2.00x (2)" in shown
+    assert float(rows(log.folder)[0]["copy_share"]) == pytest.approx(0.358, rel=0.01)
+
+
+def test_an_fp8_kernel_shows_both_its_times_and_its_rmse_beside_the_others(log, report_command):
+    log.start(kernels=["fa2", "narrow"])
+    log.run.add(log.current.but(kernels=[log.current.kernels[0], log.current.kernels[1].but(precision="fp8")]))
+    narrow = log.timed("narrow", 1.0)
+    timing = narrow.timing.but(prepared=log.timed("", 0.25).timing)
+    accuracy = narrow.accuracy.but(rmse=0.02, checked_share=1 / 4)
+    shown = flat(report_command(log.add(log.case(), narrow.but(timing=timing, accuracy=accuracy), fa2=0.5).save())[1])
+    assert "RMSE 1k fa2 ok 0.500 1.07 3.00 MiB 0.50 0.00100 narrow ok 1.00 0.537 3.00 MiB 0.50 0.0200" in shown
+    assert "prepared 0.250 2.15 Rows checked: 512 of 2,048 at 1k." in shown
+    assert "On H100, use fa2" in shown
+    columns = ("time_ms", "prepared_time_ms", "prepared_tflops", "checked_rows")
+    written = [[row[name][:4] for name in columns] for row in rows(log.folder)]
+    assert written == [["1.0", "0.25", "2.14", "512"], ["0.5", "", "", "2048"]]
 
 
 def test_a_long_table_says_how_much_more_there_is(log, report_command):

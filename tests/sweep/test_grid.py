@@ -45,6 +45,16 @@ def test_every_preset_is_smaller_on_a_cpu_and_says_so(preset):
     assert "Left out: " in small.notes[0]
 
 
+def test_the_decode_preset_has_each_shape_contiguous_and_paged():
+    cases = workload("decode").cases
+    shapes = [(1, 8192), (1, 131072), (16, 8192), (64, 4096)]
+    found = {(case.problem.batch, case.problem.seq_k, case.problem.page_size) for case in cases}
+    assert found == {(*shape, page_size) for shape in shapes for page_size in (None, 256)}
+    # A kernel that takes no cache lengths, such as cuDNN, must still get the contiguous ones.
+    assert {case.features - {"gqa", "unequal"} for case in cases} == {frozenset(), frozenset({"cache", "paged"})}
+    assert [problem.page_size for problem in problems("decode", page_size="none")] == [None] * 4
+
+
 def test_flags_replace_a_presets_axes():
     cells = problems("paper", batch="3", seq_len="100", causal="true", head_dim="64")
     assert [(p.batch, p.heads, p.seq_q, p.seq_k) for p in cells] == [(3, 32, 100, 100)]
