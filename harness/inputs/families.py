@@ -16,6 +16,8 @@ _VALUE_REACH: dict[DType, float] = {"fp32": 2.0**20, "bf16": 2.0**20, "fp16": 2.
 _HIDDEN_REACH: dict[DType, float] = {"fp32": 2.0**24, "bf16": 2.0**24, "fp16": 2.0**6, "fp8": 2.0**6}
 # Making up for a smaller scale than this would push unscaled scores past the range of fp16.
 _LEAST_SCALE = 1 / 32
+# Planted keys in each KV head, the share of the rows that seek one, and the log of its weight over all the others'.
+_NEEDLES, _SEEKING_SHARE, _NEEDLE_LEAD = 16, 7 / 8, 12.0
 
 
 @dataclass
@@ -228,6 +230,37 @@ def _abyss(draft: Draft) -> None:
     draft.v *= 1 + 15 * (draft.progress()[..., None] > 0.75)
 
 
+def _planted(draft: Draft) -> None:
+    """Needles in a haystack. Most rows single out a planted key; the others weigh every key alike."""
+    problem, (q_lens, k_lens) = draft.problem, draft.lengths()
+    device, dim = draft.q.device, problem.head_dim
+    sequences = torch.arange(problem.batch, device=device).view(-1, 1, 1)
+    # One in each stretch of the keys. The first key is one, so that every causal row sees some.
+    depths = (draft.positions(_NEEDLES) + draft.uniform(problem.batch, _NEEDLES, problem.kv_heads)) / _NEEDLES
+    depths[:, 0], depths[:, -1] = 0.0, 1.0
+    places = (depths * k_lens).long().minimum(k_lens - 1).clamp(min=0)
+    needles = (sequences, places, torch.arange(problem.kv_heads, device=device))
+
+    directions = torch.where(draft.k[needles] < 0, -1.0, 1.0)
+    draft.k[needles] = directions * ((math.log(problem.seq_k) + _NEEDLE_LEAD) / math.sqrt(dim))
+    # The fp8 class allows a sharp row about twice its output, so a miss shows only where the right output is small.
+    drawn = draft.v[needles]
+    # The haystack's sum grows, so an accumulator can stall. It is on a coarse grid, so in fp32 it stays exact.
+    draft.v.mul_(4).round_().div_(4).add_(1)
+    draft.v[needles] = torch.where(drawn < 0, -1.0, 1.0) * torch.where(drawn.abs() < 0.7, 1 / 32, 2.0)
+
+    # From here on, (batch, heads, rows): each row picks one of the needles that it sees.
+    own = places.transpose(1, 2).repeat_interleave(problem.group, dim=1).contiguous()
+    span = problem.key_span(draft.positions(problem.seq_q), q_lens, k_lens)
+    ends = (end.transpose(1, 2).expand(problem.batch, problem.heads, -1).contiguous() for end in span)
+    first, stop = (torch.searchsorted(own, end) for end in ends)
+    chosen = (first + (draft.uniform(*first.shape) * (stop - first)).long()).clamp(0, _NEEDLES - 1)
+    seeks = (first < stop) & (draft.uniform(*first.shape) < _SEEKING_SHARE)
+    kv_heads = torch.arange(problem.heads, device=device) // problem.group
+    draft.q.div_(4).add_(directions[sequences, chosen.transpose(1, 2), kv_heads])
+    draft.q.mul_(seeks.transpose(1, 2)[..., None] / (draft.scale * math.sqrt(dim)))
+
+
 SHAPERS: dict[str, Callable[[Draft], None]] = {
     "gaussian": lambda draft: None,
     "flat": _flat,
@@ -251,4 +284,5 @@ SHAPERS: dict[str, Callable[[Draft], None]] = {
     "huge": _huge,
     "overflow": _overflow,
     "abyss": _abyss,
+    "planted": _planted,
 }

@@ -29,6 +29,9 @@ FAMILIES = (
     "overflow",
     "abyss",
 )
+# A sweep takes these too. They are made for lengths that verify and fuzz don't reach.
+LONG_FAMILIES = ("planted",)
+ALL_FAMILIES = (*FAMILIES, *LONG_FAMILIES)
 # Their scores don't fit in fp16, so they say nothing of a kernel that declares that it rounds its scores.
 WIDE_SCORE_FAMILIES = ("overflow", "abyss")
 

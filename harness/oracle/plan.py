@@ -10,6 +10,8 @@ from attnbench.problem import Problem
 
 # Scores that a forward judgement examines. One with gradients costs more, and examines half as many.
 _DEFAULT_SCORES = {"cpu": 2**24, "cuda": 2**29}
+# With a GPU's budget, a forward sample has at least this many rows, however long they are.
+_LEAST_ROWS = 1024
 # Numbers in one matrix of a block. About a dozen such matrices are alive at once.
 _BLOCK_SIZE = {"cpu": 2**17, "cuda": 2**24}
 # Shorter blocks skip more of a causal mask's hidden half, and taller ones make better matrix products.
@@ -39,7 +41,11 @@ def select(problem: Problem, max_scores: int, gradients: bool, suspect_groups: S
     if total <= max_scores:
         return [Selection(heads)]
     if not gradients:
-        return [_sample_rows(problem, heads, total / max_scores)]
+        thinning = total / max_scores
+        if max_scores >= _DEFAULT_SCORES["cuda"]:
+            # Strides are powers of two.
+            thinning = min(thinning, 2 ** max(0, (problem.rows // _LEAST_ROWS).bit_length() - 1))
+        return [_sample_rows(problem, heads, thinning)]
     # A key's gradient needs every row of every query head in its group, so one group is the least that will do.
     groups = problem.batch * problem.kv_heads
     count = max(1, groups * max_scores * 3 // (4 * total))

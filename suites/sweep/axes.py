@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from attnbench.errors import UsageError, unknown
-from attnbench.inputs.names import FAMILIES
+from attnbench.inputs.names import ALL_FAMILIES
 from attnbench.suites.sweep.spelling import plain, real, size, truth, word
 
 # Each axis and its values. The cases are their product.
@@ -39,11 +39,11 @@ def _page_size(text: str) -> int | None:
 
 def _inputs(text: str) -> str | Path:
     """A family's name, or a capture's path."""
-    if plain(text) in FAMILIES:
+    if plain(text) in ALL_FAMILIES:
         return plain(text)
     if re.search(r"[./]", text) or Path(text[:200].replace("\0", "")).is_file():
         return Path(text.strip())
-    raise UsageError(f"{unknown('input family', text, FAMILIES)} Or give a capture's file.")
+    raise UsageError(f"{unknown('input family', text, ALL_FAMILIES)} Or give a capture's file.")
 
 
 AXES: dict[str, Callable[[str], Any]] = {

@@ -11,7 +11,7 @@ import torch
 from zoo import FAULTS
 
 from attnbench.declaration import FEATURES
-from attnbench.inputs.names import FAMILIES
+from attnbench.inputs.names import ALL_FAMILIES
 from attnbench.inputs.values import make_values
 from attnbench.kernel import load
 from attnbench.records import Result
@@ -107,7 +107,7 @@ def test_the_strictest_script_passes_honest_kernels(name, seed):
         run(renderer.render(Plan(target=targets[number % len(targets)], leaves=leaves)))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_traced_code_makes_the_very_values(family):
     extras = {"bias": "1hqk", "mask": "b1qk", "alibi": "head", "sinks": True, "k": "broadcast", "causal": True}
     for changes in ({}, {"backward": True, "dtype": "fp16", "group": 2, **extras}):

@@ -33,11 +33,11 @@ def in_layout(layout, problem=PROBLEM):
 
 
 def test_the_names_are_those_that_exist():
-    assert tuple(SHAPERS) == names.FAMILIES
+    assert tuple(SHAPERS) == names.ALL_FAMILIES
     assert tuple(PROBES) == names.PROBES
 
 
-@pytest.mark.parametrize("family", names.FAMILIES)
+@pytest.mark.parametrize("family", names.ALL_FAMILIES)
 def test_families_are_finite_and_repeatable(family):
     for dtype, dim, scale in (("fp16", 1, 1e-4), ("fp8", 64, None), ("bf16", 3, 0.0), ("fp32", 128, -2.0)):
         problem = PROBLEM.but(dtype=dtype, head_dim=dim, scale=scale, bias="1hqk", mask="b1qk", k_lens=(0, 21, 1, 5))
