@@ -18,6 +18,7 @@ def command(
     grid: GridFlags,
     regime: Annotated[str, Option(help="burst, or sustained to measure at the power limit.")] = "burst",
     counters: Annotated[bool, Option("--counters", help="Also read HBM traffic, through ncu.")] = False,
+    longest: Annotated[bool, Option("--longest", help="Also find the longest length that fits in memory.")] = False,
     fresh: Annotated[bool, Option("--fresh", help="Measure again what the run already holds.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only count the cases and the memory needed.")] = False,
     run: RunFlags,
@@ -35,6 +36,7 @@ def command(
     from attnbench.reports.text import printable
     from attnbench.store import LOG_NAME, RUNS_FOLDER, read_run
     from attnbench.suites.sweep.job import SweepOptions, default_folder, sweep
+    from attnbench.suites.sweep.longest import add_longest
     from attnbench.suites.sweep.scout import scout
 
     options = SweepOptions(
@@ -53,6 +55,9 @@ def command(
                 return
             folder = run.out or default_folder(plans, options)
             stored, status = sweep(plans, folder, settings, options)
+            if longest:
+                stored, failed = add_longest(plans, folder, settings)
+                status = errors.Exit.FINDING if failed else status
     except KeyboardInterrupt:
         if folder is not None and (folder / LOG_NAME).is_file() and (folder / LOG_NAME).stat().st_size:
             from attnbench.reports.present import write_files

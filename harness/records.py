@@ -9,6 +9,7 @@ from attnbench.frozen import Frozen
 from attnbench.measure.figures import Ceilings, Counters, Memory, Terms, Timing
 from attnbench.measure.study import Curve, Divergence, Part, Study
 from attnbench.oracle.findings import Accuracy, Diagnosis
+from attnbench.reach import Reach
 from attnbench.registry import KernelInfo
 
 FORMAT = 1
@@ -73,6 +74,8 @@ class Start(Frozen):
     terms: Terms | None = None
     # An end-to-end comparison's.
     study: Study | None = None
+    # From `sweep --longest`.
+    reaches: tuple[Reach, ...] | None = None
 
 
 class Group(Frozen):

@@ -13,6 +13,7 @@ from attnbench.reports.coverage import Coverage, coverage_of
 from attnbench.reports.decision import Decision, decide
 from attnbench.reports.end_to_end import EndToEnd, end_to_end_comparisons
 from attnbench.reports.entries import Standing, standing_results
+from attnbench.reports.longest import longest_sheets
 from attnbench.reports.paging import paging_sheets
 from attnbench.reports.series import Series, split_series
 from attnbench.reports.sheet import Sheet
@@ -48,6 +49,10 @@ class Report:
     @property
     def paging(self) -> list[Sheet]:
         return [sheet for contest in self.contests for sheet in paging_sheets(contest.workload)]
+
+    @property
+    def longest(self) -> list[Sheet]:
+        return longest_sheets(self.standing.starts)
 
     @property
     def devices(self) -> list[str]:

@@ -29,7 +29,7 @@ _OUTCOME_STYLES = {"passed": "green", "failed": "bold red", "declined": "yellow"
 def print_report(report: Report, screen: Screen) -> None:
     for contest in report.contests:
         _results(report, contest.workload, screen)
-    for sheet in report.paging:
+    for sheet in (*report.paging, *report.longest):
         _sheet(sheet, screen)
     if report.standing.notes:
         screen.heading("Notes")

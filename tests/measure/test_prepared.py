@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import pytest
 import torch
 from measure.fair import attend
-from measure.support import case_of, measured
+from measure.support import case_of, kernel_of, measured
 
 import attnbench
 from attnbench.errors import UsageError
+from attnbench.inputs.values import make_values
 from attnbench.measure import contender
 from attnbench.measure.pacing import Tally, survey
 
@@ -38,6 +39,17 @@ def test_the_call_is_timed_with_its_first_step_and_without():
     timing = measured(kernel_with(box)).timing
     assert min(map(min, timing.prepared.blocks_ms)) < STEP_MS <= min(map(min, timing.blocks_ms))
     assert len(timing.prepared.blocks_ms) == len(timing.blocks_ms)
+
+
+def test_the_sustained_regime_loops_over_prepared_inputs_too():
+    case = case_of()
+    values = make_values(case, torch.device("cpu"))
+    seat = contender.Contender(kernel_of(kernel_with(box)), case, values, contender.History(), "sustained")
+    seat.warm_up()
+    seat.take_turn()
+    timing, _ = seat.finish()
+    assert "back to back" in timing.prepared.method
+    assert min(timing.prepared.blocks_ms[0]) < STEP_MS <= timing.time_ms
 
 
 def test_only_a_declared_step_of_a_forward_case_is_set_apart():

@@ -1,0 +1,81 @@
+"""The longest length that one kernel fits in memory, without the hours that a call at that length could take.
+
+The length doubles until the kernel fails, or a call is slow, or the next could take too much memory. After running
+out of memory the gap is halved a few times. Without a failure, the last footprints are extrapolated.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from attnbench.case import Case
+from attnbench.reach import Extrapolation, Failure, Footprint, Reach, at_length
+from attnbench.suites.sweep.grid import bytes_needed
+from attnbench.suites.sweep.spelling import LARGEST_SIZE
+
+# Runs one length. It gives the footprint and the seconds that a call took, or the failure.
+Attempt = Callable[[int], tuple[Footprint, float] | Failure]
+
+_FIRST_LENGTH = {"cuda": 1024, "cpu": 64}
+# After a call this slow, the next could take over a second.
+_SLOW_S = 0.25
+_TREND_POINTS = 3
+_BISECTIONS = 4
+# The most that doubling the length is taken to multiply memory by.
+_GROWTH = 4
+# A host that runs out of memory swaps or kills, so no call there may come near it.
+_HOST_SHARE = 1 / 4
+# Paging or packing the inputs takes a few copies of them, and running out there is no fault of the kernel's.
+_INPUT_SHARE = 1 / 4
+# A bend in the trend below this share of the footprint is noise, which extrapolation would magnify.
+_LEAST_BEND = 0.05
+
+
+def search(impl: str, shape: Case, attempt: Attempt, capacity: int, device_type: str) -> Reach:
+    footprints: list[Footprint] = []
+    failure: Failure | None = None
+    # Queries that stay as they are should be fewer than the keys from the start.
+    length = max(_FIRST_LENGTH[device_type], 2 * shape.problem.seq_q * (shape.problem.seq_q < shape.problem.seq_k))
+    while length > 1 and not _is_safe(shape, length << (_TREND_POINTS - 1), None, capacity, device_type):
+        length //= 2
+    while length <= LARGEST_SIZE and _is_safe(shape, length, next(reversed(footprints), None), capacity, device_type):
+        if isinstance(found := attempt(length), Failure):
+            failure = found
+            break
+        footprints.append(found[0])
+        if found[1] > _SLOW_S and len(footprints) >= _TREND_POINTS:
+            break
+        length *= 2
+    for _ in range(_BISECTIONS):
+        longest = footprints[-1].length if footprints else 0
+        if failure is None or failure.status != "oom" or failure.length - longest < 2:
+            break
+        if isinstance(found := attempt((longest + failure.length) // 2), Failure):
+            failure = found
+        else:
+            footprints.append(found[0])
+    trend = None if failure or len(footprints) < _TREND_POINTS else extrapolate(footprints, capacity)
+    ran = tuple(footprints)
+    return Reach(impl=impl, case=shape, capacity_bytes=capacity, footprints=ran, failure=failure, extrapolation=trend)
+
+
+def _is_safe(shape: Case, length: int, last: Footprint | None, capacity: int, device_type: str) -> bool:
+    """Whether `length`, twice that of `last`, may be tried."""
+    tensors = bytes_needed(at_length(shape, length))
+    if device_type == "cpu":
+        return _GROWTH * max(tensors, last.bytes if last else 0) <= _HOST_SHARE * capacity
+    # Those are the inputs and the results, counted twice.
+    return tensors / 2 <= _INPUT_SHARE * capacity
+
+
+def extrapolate(footprints: Sequence[Footprint], capacity: int) -> Extrapolation:
+    """From the last three, each twice as long as the one before."""
+    short, middle, long = footprints[-_TREND_POINTS:]
+    bend = (long.bytes - middle.bytes) - 2 * (middle.bytes - short.bytes)
+    curved = bend > _LEAST_BEND * long.bytes
+    # With x in units of the longest length, the footprint is long.bytes + slope (x - 1) + curve (x - 1)^2.
+    curve = 8 * bend / 3 if curved else 0.0
+    # A workspace that has just shrunk won't go on shrinking.
+    rise = long.input_bytes - middle.input_bytes + max(0, long.peak_bytes - middle.peak_bytes)
+    slope, room = max(1.0, 2 * rise + curve / 2), max(0, capacity - long.bytes)
+    beyond = 2 * room / (slope + math.sqrt(slope**2 + 4 * curve * room))
+    return Extrapolation(length=int(long.length * (1 + beyond)), growth="quadratic" if curved else "linear")
