@@ -140,7 +140,7 @@ def _score_error(block: Block, exact: Forward, product_error: Tensor, rounding: 
 def _weight_shift(exact: Forward, score_error: Tensor) -> tuple[Tensor, Tensor | float]:
     """How far each weight may move, and how much further than their sum says the LSE may."""
     shift = torch.add(score_error, exact.depth, alpha=FP32_EPSILON).mul_(exact.weights)
-    if score_error.max() <= _LINEAR_UP_TO:
+    if score_error.max().item() <= _LINEAR_UP_TO:
         return shift, 0.0
     # A key gains on the others by its own error and theirs, and no weight moves by more than 1.
     gain = score_error + shift.sum(-1, keepdim=True)

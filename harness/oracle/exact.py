@@ -111,8 +111,10 @@ def forward(block: Block, rules: Rules) -> Forward:
     below = scores - top
     weights = below.exp()
     sink_weight = None if sink is None else (sink - top).exp()
-    total = weights.sum(-1, keepdim=True) + (0 if sink_weight is None else sink_weight)
-    lse = top + total.log()
+    total = weights.sum(-1, keepdim=True)
+    if sink_weight is not None:
+        total += sink_weight
+    lse = total.log().add_(top)
     # Only a row with no visible key has a total below 1.
     total.clamp_(min=1)
     weights.div_(total)

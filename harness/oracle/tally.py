@@ -72,10 +72,11 @@ class Tally:
     ) -> None:
         """`got` is (heads, rows, width). `rank` counts the independent errors in a row; None means only one."""
         exact, budget = estimate.exact, estimate.budget
-        error = (got - exact).abs_()
+        difference = got - exact
+        error = difference.abs()
         undefined = torch.zeros_like(real)
         # On a GPU, asking takes longer than doing.
-        if not (error.is_cpu and error.sum().isfinite()):
+        if not (error.is_cpu and math.isfinite(error.sum())):
             error, undefined = self._without_excused(error, got, exact, budget), exact.isnan().any(-1)
         ratio = (error / budget).nan_to_num_(math.inf, math.inf)
         worst, column = ratio.max(-1, keepdim=True)
@@ -89,21 +90,20 @@ class Tally:
             limit,
         )
         element = (column, got.gather(-1, column), exact.gather(-1, column))
-        leaning = (worst,) * 3 if self._unit is None else self._leaning(got, estimate, budget, self._unit)
+        leaning = (worst,) * 3 if self._unit is None else self._leaning(difference, estimate, budget, self._unit)
         place = (real[..., None], undefined[..., None], rows[..., None])
         self.parts.append(torch.cat((*place, worst, row_ratio, *sizes, *element, *leaning), -1).flatten(0, 1))
         self._heads.append(heads.repeat(rows.shape[1]))
 
-    def _leaning(self, got: Tensor, estimate: Estimate, budget: Tensor, unit: float) -> tuple[Tensor, ...]:
+    def _leaning(self, difference: Tensor, estimate: Estimate, budget: Tensor, unit: float) -> tuple[Tensor, ...]:
         exact = estimate.exact
         phase = torch.frexp(exact).mantissa.abs_().div_(unit).frac_().mul_(_PHASES).nan_to_num_(0.0).long()
         # Zeros don't round. Unlike bincount, this doesn't wait for a GPU.
-        counts = exact.new_zeros((len(exact), _PHASES)).scatter_add_(
-            1, phase.flatten(1), exact.sign().abs_().flatten(1)
-        )
+        sign = exact.sign()
+        counts = exact.new_zeros((len(exact), _PHASES)).scatter_add_(1, phase.flatten(1), sign.abs().flatten(1))
         self.phases.append(counts.sum(0))
-        sign = exact.sign().div_(budget)
-        parts = ((got - exact).mul_(sign), sign.abs().mul_(estimate.lean), sign * exact)
+        sign.div_(budget)
+        parts = (difference.mul_(sign), sign.abs().mul_(estimate.lean), sign * exact)
         return tuple(part.mean(-1, keepdim=True) for part in parts)
 
     def _without_excused(self, error: Tensor, got: Tensor, exact: Tensor, budget: Tensor) -> Tensor:
@@ -146,7 +146,8 @@ def close(tallies: Sequence[Tally]) -> None:
     """Fetch the figures of all of them, with one wait for the device."""
     if not tallies:
         return
-    table = torch.cat([part for tally in tallies for part in tally.parts]).cpu()
-    sizes = [sum(map(len, tally.parts)) for tally in tallies]
-    for tally, own in zip(tallies, table.split(sizes), strict=True):
-        tally.read(own.numpy())
+    table = torch.cat([part for tally in tallies for part in tally.parts]).cpu().numpy()
+    for tally in tallies:
+        size = sum(part.shape[0] for part in tally.parts)
+        tally.read(table[:size])
+        table = table[size:]

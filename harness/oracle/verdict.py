@@ -76,7 +76,7 @@ def judge_dropout(
     return Verdict(ok=False, reason=fault, accuracy=verdict.accuracy, diagnosis=diagnosis)
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def _judge(
     problem: Problem,
     values: Values,
