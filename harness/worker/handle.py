@@ -22,14 +22,18 @@ DEFAULT_TIMEOUT_S = 120.0
 # Our own code, such as the oracle on a long case, gets far longer than a kernel.
 _HARNESS_TIMEOUT_S = 3600.0
 _POLL_S = 0.2
+# By default OpenMP's threads spin for milliseconds after their last work, on cores that the timed calls need.
+_BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000"}
 
 
 class WorkerLost(Exception):
     """The worker died, hung or failed in a task."""
 
-    def __init__(self, status: Status, reason: str, detail: str = "") -> None:
+    def __init__(self, status: Status, reason: str, detail: str = "", *, mark: int = 0) -> None:
         super().__init__(reason)
         self.status, self.reason, self.detail = status, reason, detail
+        # The last that the task left with `stage.leave_mark`.
+        self.mark = mark
         # Most likely from outside, as by a scheduler.
         self.killed = False
 
@@ -40,8 +44,17 @@ class WorkerLost(Exception):
 class Worker:
     """A process that runs tasks on one device. After it is lost, the next task starts another."""
 
-    def __init__(self, device: str | None, *, timeout_s: float = DEFAULT_TIMEOUT_S, python: str | None = None) -> None:
+    def __init__(
+        self,
+        device: str | None,
+        *,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+        python: str | None = None,
+        beside_timer: bool = False,
+    ) -> None:
+        """`beside_timer`: another worker times kernels between this one's tasks."""
         self.device, self.timeout_s, self.python = device, timeout_s, python or sys.executable
+        self._defaults = _BRIEF_SPIN if beside_timer else {}
         # Called with each file that a watched kernel loads, and its signature.
         self.on_source: Callable[[str, str], object] = lambda path, signature: None
         self._process: subprocess.Popen[bytes] | None = None
@@ -72,6 +85,7 @@ class Worker:
             self._process = subprocess.Popen(
                 [self.python, "-P", "-u", "-m", "attnbench.worker.serve", *map(str, descriptors), self.device or ""],
                 pass_fds=descriptors,
+                env={**self._defaults, **os.environ},
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
@@ -115,6 +129,7 @@ class Worker:
         self.start()
         self._oom_kills = _recent_oom_kills(int(time.monotonic()))
         self._output.truncate(0)
+        self._stage.mark = 0
         # If it has just died, `answer` finds out how.
         with suppress(OSError):
             self._connection.send((task, arguments))
@@ -129,7 +144,7 @@ class Worker:
                 raise UsageError(payload)
             elif kind == "failed":
                 self.stop()
-                raise WorkerLost(*payload)
+                raise WorkerLost(*payload, mark=self._stage.mark)
             else:
                 if kind == "poisoned":
                     self.stop()
@@ -156,7 +171,7 @@ class Worker:
         raise lost
 
     def _check_the_time(self) -> None:
-        stage, now = self._stage.value, time.monotonic()
+        stage, now = self._stage.number, time.monotonic()
         if stage != self._seen_stage:
             self._seen_stage, self._seen_at = stage, now
         limit = self.timeout_s if stage else _HARNESS_TIMEOUT_S
@@ -167,7 +182,7 @@ class Worker:
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - DETAIL_LIMIT))
         last_words = self._output.read(DETAIL_LIMIT).decode(errors="replace")
         self.stop()
-        return WorkerLost(status, reason, last_words)
+        return WorkerLost(status, reason, last_words, mark=self._stage.mark)
 
     def _close(self) -> None:
         self._connection.close()

@@ -47,11 +47,19 @@ class Runner:
 
 @contextmanager
 def open_runners(
-    specs: Sequence[KernelSpec], device: str | None, *, timeout_s: float = DEFAULT_TIMEOUT_S, python: str | None = None
+    specs: Sequence[KernelSpec],
+    device: str | None,
+    *,
+    timeout_s: float = DEFAULT_TIMEOUT_S,
+    python: str | None = None,
+    beside_timer: bool = False,
 ) -> Iterator[list[Runner]]:
     """Load the kernels side by side. Each runner's `info` is filled in, with a name that no other has."""
     with ExitStack() as stack:
-        workers = [stack.enter_context(Worker(device, timeout_s=timeout_s, python=python)) for _ in specs]
+        workers = [
+            stack.enter_context(Worker(device, timeout_s=timeout_s, python=python, beside_timer=beside_timer))
+            for _ in specs
+        ]
         runners = [Runner(spec, worker) for spec, worker in zip(specs, workers, strict=True)]
         for runner in runners:
             runner.worker.submit(_DESCRIBE, runner.spec)

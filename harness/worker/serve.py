@@ -2,6 +2,7 @@
 
 import faulthandler
 import fcntl
+import gc
 import os
 import pkgutil
 import signal
@@ -30,12 +31,16 @@ def _die_with_parent(lifeline: int) -> None:
 
 
 def _serve(connection: Connection, stage_file: int, device_name: str | None) -> None:
+    gc.disable()
     # Imported late, so that a worker whose parent dies during torch's slow import still ends.
     from attnbench.device import is_poisoned, open_device
     from attnbench.errors import UsageError
     from attnbench.failures import DETAIL_LIMIT, headline, is_out_of_memory, storable
     from attnbench.worker import sources, stage
 
+    # The collector would walk over torch's objects again and again, and never free one.
+    gc.freeze()
+    gc.enable()
     sending = threading.RLock()
     pid = os.getpid()
 

@@ -21,7 +21,7 @@ _CACHES_BYTECODE = not sys.dont_write_bytecode
 _report: Callable[[str, str], None] | None = None
 _seen: set[str] = set()
 _versioned: tuple[str, ...] = ()
-_library_size: str | None = None
+_library_size: bytes | None = None
 
 
 def signature(path: str) -> str | None:
@@ -63,9 +63,9 @@ def note_libraries() -> None:
             _note(path)
 
 
-def _read_library_size() -> str | None:
+def _read_library_size() -> bytes | None:
     with suppress(OSError):
-        if found := re.search(r"^VmLib:.*", Path("/proc/self/status").read_text(errors="replace"), re.MULTILINE):
+        if found := re.search(rb"\nVmLib:.*", Path("/proc/self/status").read_bytes()):
             return found[0]
     return None
 

@@ -65,11 +65,12 @@ def _open_sides(duel: Duel, settings: Settings, stack: ExitStack) -> tuple[Bench
     bench = stack.enter_context(Bench(device, timeout_s=timeout_s, regime=duel.regime))
     if duel.pythons == (None, None):
         bench.start()
-        runners = stack.enter_context(open_runners(duel.specs, device, timeout_s=timeout_s))
+        runners = stack.enter_context(open_runners(duel.specs, device, timeout_s=timeout_s, beside_timer=True))
     else:
         runners = []
         for spec, python in zip(duel.specs, duel.pythons, strict=True):
-            runners += stack.enter_context(open_runners([spec], device, timeout_s=timeout_s, python=python))
+            opened = open_runners([spec], device, timeout_s=timeout_s, python=python, beside_timer=True)
+            runners += stack.enter_context(opened)
     for runner in runners:
         if runner.info.unavailable:
             # An interpreter that lacks attnbench has a clearer complaint of its own.
