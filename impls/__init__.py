@@ -18,6 +18,7 @@ _FUNCTIONS = {
     "triton": "triton_example:attention",
     "tensorized": "in_house:tensorized",
     "tensorized-off": "in_house:tensorized_off",
+    "tensorized-fp8": "in_house:tensorized_fp8",
     "tensorized-portable": "in_house:tensorized_portable",
 }
 

@@ -11,15 +11,19 @@ from attnbench.declaration import register
 from attnbench.impls.backends import needs_gpu, needs_package
 from attnbench.impls.forms import HALF, NO_WINDOW, Attended, Window
 
+_HOPPER = needs_gpu((9, 0), (9, 0))
+
 
 @functools.cache
 def _backend() -> Any:
     return import_module("attnbench.impls.tensorized")
 
 
+_needs = functools.partial(needs_package, "cuda-bindings", "pip install cuda-bindings", _backend)
+
+
 def _declare(name: str, function: str, summary: str, *, portable: bool = False) -> Callable[..., Attended]:
-    card = needs_gpu((8, 0)) if portable else needs_gpu((9, 0), (9, 0))
-    check = needs_package("cuda-bindings", "pip install cuda-bindings", _backend, card)
+    check = _needs(needs_gpu((8, 0)) if portable else _HOPPER)
 
     @register(name, dtypes=HALF, lacks=["value-dim", *["backward"] * portable], unavailable=check)
     def kernel(
@@ -70,3 +74,33 @@ tensorized_off = _declare(
 tensorized_portable = _declare(
     "tensorized-portable", "attention_portable", "Our forward kernel for Ampere and later, on mma.sync.", portable=True
 )
+
+
+def _quantize(q: Tensor, k: Tensor, v: Tensor) -> Any:
+    return _backend().quantize_fp8(q, k, v)
+
+
+@register(
+    "tensorized-fp8",
+    precision="fp8",
+    dtypes=HALF,
+    lacks=["value-dim", "backward"],
+    prepare=_quantize,
+    unavailable=_needs(_HOPPER),
+)
+def tensorized_fp8(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = NO_WINDOW,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    return_lse: bool = False,
+) -> Attended:
+    """Our Hopper forward kernel in FP8. It quantises its 16-bit inputs itself."""
+    options = {"softmax_scale": softmax_scale, "causal": causal, "window_size": window_size, "softcap": softcap}
+    returned: Attended = _backend().attention_fp8(q, k, v, **options, alibi_slopes=alibi_slopes, return_lse=return_lse)
+    return returned

@@ -4,12 +4,21 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from cuda.bindings import driver as cu
 
 from attnbench.impls.tensorized.build import Buildable, build
+
+
+class Launchable(Buildable, Protocol):
+    @property
+    def kernel(self) -> str:
+        """The function's name."""
+
+    @property
+    def threads(self) -> int: ...
 
 
 def checked(reply: tuple[Any, ...]) -> Any:
@@ -24,10 +33,10 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
 
 
-def require_hopper(device: torch.device) -> None:
+def require_hopper(device: torch.device, what: str) -> None:
     if not is_hopper(device):
         name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
-        raise NotImplementedError(f"tensorized's backward pass needs an H100 or H200, but q is on {device}{name}")
+        raise NotImplementedError(f"tensorized's {what} needs an H100 or H200, but q is on {device}{name}")
 
 
 @functools.cache
@@ -61,6 +70,19 @@ def load_kernel(variant: Buildable, device_index: int, name: str) -> Any:
     return kernel
 
 
+def current_stream(device_index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device_index)  # The public call costs more than a launch.
+
+
+def start(variant: Launchable, device: torch.device, blocks: int, params: bytes) -> None:
+    """Launches on the current stream."""
+    arguments = ctypes.c_char_p(params)
+    geometry = (blocks, 1, 1, variant.threads, 1, 1, variant.shared_bytes)
+    with in_context(device.index):
+        kernel = load_kernel(variant, device.index, variant.kernel)
+        checked(cu.cuLaunchKernel(kernel, *geometry, current_stream(device.index), ctypes.addressof(arguments), 0))
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
@@ -69,14 +91,12 @@ def _library() -> ctypes.CDLL:
 class PreparedLaunch:
     """For one thread at a time. It goes around cuda.bindings, whose conversions take as long as a short kernel."""
 
-    def __init__(
-        self, variant: Buildable, name: str, device_index: int, blocks: int, threads: int, params: int
-    ) -> None:
+    def __init__(self, variant: Launchable, device_index: int, blocks: int, params: int) -> None:
         """The device's context must be current."""
         self._index, self._context_address = device_index, int(primary_context(device_index))
-        kernel = ctypes.c_void_p(int(load_kernel(variant, device_index, name)))
+        kernel = ctypes.c_void_p(int(load_kernel(variant, device_index, variant.kernel)))
         self._stream, self._current, self._params = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p(params)
-        geometry = (blocks, 1, 1, threads, 1, 1, variant.shared_bytes)
+        geometry = (blocks, 1, 1, variant.threads, 1, 1, variant.shared_bytes)
         self._launch = functools.partial(
             _library().cuLaunchKernel, kernel, *geometry, self._stream, ctypes.pointer(self._params), None
         )

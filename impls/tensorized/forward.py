@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from attnbench.impls.tensorized.launch import Launch
+from attnbench.impls.tensorized.layouts import addressable, is_addressable
 from attnbench.impls.tensorized.request import Call, Layout, layout_of, read_request
-from attnbench.impls.tensorized.tensor_map import addressable, is_addressable
 from attnbench.impls.tensorized.tuning import choose_variant
 
 _NO_LAYOUTS: tuple[Layout | None, ...] = (None, None, None)

@@ -1,23 +1,32 @@
 """Writes the wgmma wrappers that cuda/wgmma.cuh declares: inline PTX must list every accumulator register."""
 
+import itertools
 from collections.abc import Iterable
 
 
 def _wrapper(
-    name: str, width: int, dtype: str, *, a_in_registers: bool, transposed_a: bool = False, transposed_b: bool = False
+    name: str,
+    width: int,
+    dtype: str,
+    *,
+    a_in_registers: bool,
+    transposed_a: bool = False,
+    transposed_b: bool = False,
+    sums: str = "f32",
 ) -> str:
-    count = width // 2
+    count, c_type, constraint = (width // 2, "float", "f") if sums == "f32" else (width // 4, "u32", "r")
     a_operands = [f'"r"(a[{i}])' for i in range(4)] if a_in_registers else ['"l"(a.bits())']
     slots = [f"%{i}" for i in range(count + len(a_operands) + 2)]
     d, a, (b, add) = ", ".join(slots[:count]), ", ".join(slots[count:-2]), slots[-2:]
-    # After the signs of a and b comes a transposition flag for each operand in shared memory.
-    a, flags = (f"{{{a}}}", "1, 1") if a_in_registers else (a, f"1, 1, {int(transposed_a)}")
-    outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    # After the signs of a and b comes a transposition flag for each 16-bit operand in shared memory.
+    a, transposed = (f"{{{a}}}", [transposed_b]) if a_in_registers else (a, [transposed_a, transposed_b])
+    depth, flags = (32, "") if dtype == "e4m3" else (16, "".join(f", {int(flag)}" for flag in transposed))
+    outputs = ", ".join(f'"+{constraint}"(d[{i}])' for i in range(count))
     return f"""
-  static DEVICE void {name}(float* d, {"const u32*" if a_in_registers else "Operand"} a, Operand b, bool add) {{
+  static DEVICE void {name}({c_type}* d, {"const u32*" if a_in_registers else "Operand"} a, Operand b, bool add) {{
     asm volatile("{{ .reg .pred add; setp.ne.u32 add, {add}, 0; "
-                 "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{dtype}.{dtype} "
-                 "{{{d}}}, {a}, {b}, add, {flags}, {int(transposed_b)}; }}"
+                 "wgmma.mma_async.sync.aligned.m64n{width}k{depth}.{sums}.{dtype}.{dtype} "
+                 "{{{d}}}, {a}, {b}, add, 1, 1{flags}; }}"
                  : {outputs}
                  : {", ".join(a_operands)}, "l"(b.bits()), "r"(u32(add)));
   }}"""
@@ -42,3 +51,14 @@ def transposed_header(width: int, *, bf16: bool) -> str:
         "mma_tn", width, "bf16" if bf16 else "f16", a_in_registers=False, transposed_a=True, transposed_b=True
     )
     return f"struct Transposed {{{mma}\n}};\n"
+
+
+def fp8_header(widths: Iterable[int]) -> str:
+    """Only mma_nt, since FP8 can't be transposed. It is 32 deep, and d is floats or pairs of fp16."""
+    forms = list(itertools.product((False, True), ("f32", "f16")))
+    return "".join(
+        f"template <> struct Width<{width}> {{"
+        + "".join(_wrapper("mma_nt", width, "e4m3", a_in_registers=held, sums=sums) for held, sums in forms)
+        + "\n};\n"
+        for width in sorted(set(widths))
+    )

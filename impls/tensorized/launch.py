@@ -5,14 +5,14 @@ import functools
 import math
 import struct
 import threading
+from typing import Protocol
 
 import torch
-from cuda.bindings import driver as cu
 
-from attnbench.impls.tensorized.driver import PreparedLaunch, checked, in_context
+from attnbench.impls.tensorized.counters import counters_for
+from attnbench.impls.tensorized.driver import Launchable, PreparedLaunch, current_stream, in_context
 from attnbench.impls.tensorized.request import Call, Request
-from attnbench.impls.tensorized.tensor_map import MAP_BYTES, TensorMap
-from attnbench.impls.tensorized.variant import Variant
+from attnbench.impls.tensorized.tensor_map import MAP_BYTES, PlainAddress, TensorMap
 
 SECTION_BYTES = 16 * 2**20
 """The keys and values that are worked on at a time. They must stay in L2 beside the queries and the output."""
@@ -21,25 +21,19 @@ SECTION_BYTES = 16 * 2**20
 _POINTERS = struct.Struct("6Q")
 _SCALARS = struct.Struct("10i2f")
 _PARAMS_BYTES = 5 * MAP_BYTES
-_LOG2_E = math.log2(math.e)
-
-_stream_tickets: dict[tuple[int, int], torch.Tensor] = {}
 
 
-def _tickets(device: torch.device, stream: int) -> torch.Tensor:
-    """The scheduler's counters. Launches on one stream can share them, but a graph may be replayed on any stream."""
-    if stream:  # The default stream can't be captured.
-        with in_context(device.index):
-            if checked(cu.cuStreamIsCapturing(stream)):
-                return torch.zeros(2, dtype=torch.int32, device=device)
-    key = (device.index, stream)
-    if key not in _stream_tickets:
-        _stream_tickets.setdefault(key, torch.zeros(2, dtype=torch.int32, device=device))
-    return _stream_tickets[key]
+class Persistent(Launchable, Protocol):
+    @property
+    def tile_rows(self) -> int: ...
+
+    @property
+    def box_rows(self) -> tuple[int, int, int] | None:
+        """How many rows of q, k and v are copied at a time. None if they come as plain runs of bytes."""
 
 
 class Launch:
-    def __init__(self, call: Call, request: Request, variant: Variant) -> None:
+    def __init__(self, call: Call, request: Request, variant: Persistent) -> None:
         self._device = device = call.q[3]
         self._index = device.index
         self._start: PreparedLaunch | None = None
@@ -53,22 +47,23 @@ class Launch:
 
         shape = call.q[0]
         out_strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        key_rows = variant.block_keys
-        boxes = [(*call.q[:2], 64), (*call.k[:2], key_rows), (*call.v[:2], key_rows), (shape, out_strides, 16)]
-        self._maps = [TensorMap(params + i * MAP_BYTES, *box) for i, box in enumerate(boxes)]
+        places = [params + i * MAP_BYTES for i in range(4)]
+        self._maps: list[TensorMap | PlainAddress] = [
+            TensorMap(places[i], *layout[:2], variant.box_rows[i]) if variant.box_rows else PlainAddress(places[i])
+            for i, layout in enumerate((call.q, call.k, call.v))
+        ]
+        self._maps.append(TensorMap(places[3], shape, out_strides, 16))
 
         row_tiles = -(-request.seq_q // variant.tile_rows)
         most_tiles = request.heads * (row_tiles + request.batch - 1 if request.packed else row_tiles * request.batch)
         blocks = min(most_tiles, torch.cuda.get_device_properties(device).multi_processor_count)
-        self._prepare = functools.partial(
-            PreparedLaunch, variant, "tensorized_forward", device.index, blocks, variant.threads, params
-        )
+        self._prepare = functools.partial(PreparedLaunch, variant, device.index, blocks, params)
         self._draws_tickets = most_tiles > 2 * blocks
 
     def __call__(self, q: int, k: int, v: int, out: int, *optional: int) -> None:
         """Takes addresses. The optional ones are of lse, slopes, starts_q and starts_k, with 0 for what is absent."""
-        stream = torch._C._cuda_getCurrentRawStream(self._index)  # The public call costs more than the launch.
-        tickets = _tickets(self._device, stream) if self._draws_tickets else None
+        stream = current_stream(self._index)
+        tickets = counters_for(self._device, stream) if self._draws_tickets else None
         with self._lock:
             if self._start is None:
                 with in_context(self._index):
@@ -87,6 +82,5 @@ class Launch:
 
 def _scalars(r: Request) -> tuple[float, ...]:
     section_keys = SECTION_BYTES // (4 * r.head_dim)
-    scale = r.scale / r.softcap if r.softcap else r.scale * _LOG2_E
     sizes = (r.batch, r.heads, r.heads // r.kv_heads, r.head_dim, r.seq_q, r.seq_k)
-    return *sizes, r.left, r.right, r.slopes_per_batch, section_keys, scale, r.softcap * _LOG2_E
+    return *sizes, r.left, r.right, r.slopes_per_batch, section_keys, *r.factors

@@ -9,6 +9,7 @@ import torch
 MAX_HEAD_DIM = 256
 OPEN = 2**29
 """A window's open side. Sequences are shorter, so that sums of three positions fit in 32 bits."""
+_LOG2_E = math.log2(math.e)
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]
 """A tensor's shape, strides, dtype and device: a plain tuple, since one is made for every input of every call."""
@@ -53,15 +54,24 @@ class Request:
     slopes_per_batch: int = 0
     return_lse: bool = False
 
+    @property
+    def factors(self) -> tuple[float, float]:
+        """The scale and the cap as kernels take them: in log2 units, but under a cap the scale is tanh's."""
+        return self.scale / self.softcap if self.softcap else self.scale * _LOG2_E, self.softcap * _LOG2_E
 
-def _check_inputs(call: Call, *, packed: bool) -> None:
-    (q, _, dtype, _), (k, _, k_dtype, _), (v, _, v_dtype, _) = call.q, call.k, call.v
+
+def check_inputs(*layouts: Layout, packed: bool) -> None:
+    """Of q, k and v."""
+    (q, _, dtype, device), (k, _, k_dtype, k_device), (v, _, v_dtype, v_device) = layouts
     shapes = f"q is {tuple(q)}, k is {tuple(k)} and v is {tuple(v)}"
     if not len(q) == len(k) == len(v) == (3 if packed else 4):
         wanted = "(total, heads, dim) with cu_seqlens" if packed else "(batch, seq, heads, dim)"
         raise ValueError(f"q, k and v must be {wanted}, but {shapes}")
     if not dtype == k_dtype == v_dtype:
         raise ValueError(f"q, k and v must have one dtype, not {dtype}, {k_dtype} and {v_dtype}")
+    for name, own in (("k", k_device), ("v", v_device)):
+        if own != device:
+            raise ValueError(f"q is on {device}, but {name} is on {own}")
     if dtype not in (torch.float16, torch.bfloat16):
         raise NotImplementedError(f"tensorized takes float16 and bfloat16, not {dtype}")
     if k[:-1] != v[:-1] or q[:-3] != k[:-3] or q[-1] != k[-1]:
@@ -104,9 +114,9 @@ def _window(call: Call, seq_k: int) -> tuple[int, int]:
 
 def read_request(call: Call) -> Request:
     packed = call.starts_q is not None or call.starts_k is not None
-    _check_inputs(call, packed=packed)
+    check_inputs(call.q, call.k, call.v, packed=packed)
     (q, _, dtype, device), k = call.q, call.k[0]
-    for name, layout in zip(("k", "v", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k"), call[1:6], strict=True):
+    for name, layout in zip(("alibi_slopes", "cu_seqlens_q", "cu_seqlens_k"), call[3:6], strict=True):
         if isinstance(layout, tuple) and layout[3] != device:
             raise ValueError(f"q is on {device}, but {name} is on {layout[3]}")
     batch = _count_sequences(call.starts_q, call.starts_k) if packed else q[0]

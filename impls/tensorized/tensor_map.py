@@ -3,11 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-
 from attnbench.impls.tensorized.driver import encode_tensor_map
-from attnbench.impls.tensorized.request import Layout, layout_of
 from attnbench.impls.tensorized.variant import PANEL_COLUMNS
 
 MAP_BYTES = 128
@@ -17,20 +13,6 @@ _PACKED_ROWS = 2**30
 # strided tensors that are smaller, and NVIDIA's advice is to clear it (known issues of driver 595.71).
 _SPREAD_BIT = 1 << 21
 _SPREAD_BYTES = 128 * 1024
-
-
-def is_addressable(layout: Layout) -> bool:
-    """Whether the copy engine can follow these strides."""
-    shape, strides, _, _ = layout
-    outer = [stride for size, stride in zip(shape[:-1], strides[:-1], strict=True) if size > 1]
-    return strides[-1] == 1 and all(0 < stride < 2**39 and stride % 8 == 0 for stride in outer)
-
-
-def addressable(tensor: Tensor) -> Tensor:
-    """The tensor itself if the copy engine can read it, or else a copy."""
-    if is_addressable(layout_of(tensor)) and tensor.data_ptr() % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 class TensorMap:
@@ -64,3 +46,14 @@ class TensorMap:
             if self._is_small:
                 self._words[1] &= ~_SPREAD_BIT
         self.address = address
+
+
+class PlainAddress:
+    """In a tensor map's place, for bytes that are copied as they lie."""
+
+    def __init__(self, place: int) -> None:
+        self._word = ctypes.c_uint64.from_address(place)
+        self.address = 0
+
+    def point_at(self, address: int) -> None:
+        self._word.value = self.address = address

@@ -23,18 +23,7 @@ def choose_variant(request: Request, *, tensorized: bool) -> Variant:
     tiling = next(tiling for tiling in _TILINGS if tiling.dim >= request.head_dim)
     if tiling.dim == 64 and request.seq_q >= (1024 if request.right == OPEN else 2048):
         tiling = _LONG_64
-    variant = replace(
-        tiling,
-        bf16=request.bf16,
-        packed=request.packed,
-        left_window=request.left < OPEN,
-        softcap=request.softcap > 0,
-        alibi=request.alibi,
-        any_scale=request.scale < 1e-30,
-        write_lse=request.return_lse,
-        row_sum=tiling.row_sum and tensorized,
-    )
-    return _fitted(variant)
+    return _fitted(replace(tiling.serving(request), row_sum=tiling.row_sum and tensorized))
 
 
 def _fitted(variant: Variant) -> Variant:

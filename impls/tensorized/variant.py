@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import ClassVar
 
 from attnbench.impls.tensorized.build import config_header
+from attnbench.impls.tensorized.features import Features
 from attnbench.impls.tensorized.instructions import widths_header
 
 MAX_SHARED_BYTES = 227 * 1024
@@ -11,24 +12,16 @@ PANEL_COLUMNS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class Variant:
+class Variant(Features):
     """One build of the kernel. Each field becomes a macro of the same name, in capitals."""
 
     package: ClassVar[str] = __package__
     main: ClassVar[str] = "forward.cu"
+    kernel: ClassVar[str] = "tensorized_forward"
     architecture: ClassVar[str] = "sm_90a"
 
-    # What it computes.
     dim: int
     """The head dimension, rounded up: the copy engine pads with zeros."""
-    bf16: bool = True
-    packed: bool = False
-    left_window: bool = False
-    softcap: bool = False
-    alibi: bool = False
-    any_scale: bool = False
-    """The scale may be zero or negative, so it is applied before the mask and the maximum."""
-    write_lse: bool = False
 
     # How it is tiled.
     warpgroups: int = 2
@@ -61,6 +54,10 @@ class Variant:
         return 64 * self.warpgroups
 
     @property
+    def box_rows(self) -> tuple[int, int, int]:
+        return 64, self.block_keys, self.block_keys
+
+    @property
     def shared_bytes(self) -> int:
         """An upper bound on sizeof(Storage), which the kernel asserts."""
         panels = -(-self.dim // PANEL_COLUMNS)
@@ -74,6 +71,6 @@ class Variant:
         derived = {"shared_bytes": self.shared_bytes, "producer_registers": producer, "consumer_registers": consumer}
         widths = {self.block_keys, self.dim, PANEL_COLUMNS + 8, self.dim - PANEL_COLUMNS}
         return {
-            "config.cuh": config_header(asdict(self) | derived),
+            "config.cuh": config_header(asdict(self) | derived | {"quantized": False}),
             "widths.cuh": widths_header((width for width in widths if width), bf16=self.bf16),
         }

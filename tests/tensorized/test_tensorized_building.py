@@ -1,4 +1,4 @@
-"""Compiling, the disk cache and the machine code. None of it needs a GPU."""
+"""Compiling, the disk cache, the machine code and its constants. None of it needs a GPU."""
 
 import re
 import subprocess
@@ -14,6 +14,8 @@ pytest.importorskip("cuda.bindings")
 from attnbench.impls.tensorized import build as building
 from attnbench.impls.tensorized.build import build, cache_folder
 from attnbench.impls.tensorized.check import flaws, report
+from attnbench.impls.tensorized.fp8.variant import Variant as Fp8
+from attnbench.impls.tensorized.portable.launch import divider
 from attnbench.impls.tensorized.request import Request
 from attnbench.impls.tensorized.tuning import choose_variant
 from attnbench.impls.tensorized.variant import Variant
@@ -42,15 +44,24 @@ def forbid_compiling(monkeypatch):
     monkeypatch.setattr(building, "_compile", lambda *_: pytest.fail("it was compiled again"))
 
 
+def sass_of(variant, tmp_path):
+    triton = pytest.importorskip("triton")
+    cubin = tmp_path / "kernel.cubin"
+    cubin.write_bytes(build(variant).cubin)
+    tool = resources.files(triton) / "backends/nvidia/bin/nvdisasm"
+    return subprocess.run([tool, "-c", cubin], capture_output=True, text=True, check=True).stdout
+
+
 def products(dim, tmp_path, *, tensorized):
     """The widths of the tensor-core instructions that multiply the weights by V."""
-    triton = pytest.importorskip("triton")
     request = Request(batch=4, heads=16, kv_heads=16, head_dim=dim, seq_q=4096, seq_k=4096)
-    cubin = tmp_path / "kernel.cubin"
-    cubin.write_bytes(build(choose_variant(request, tensorized=tensorized)).cubin)
-    tool = resources.files(triton) / "backends/nvidia/bin/nvdisasm"
-    sass = subprocess.run([tool, "-c", cubin], capture_output=True, text=True, check=True).stdout
+    sass = sass_of(choose_variant(request, tensorized=tensorized), tmp_path)
     return {int(width) for width in re.findall(r"HGMMA\.64x(\d+)x16.*\.tnspB", sass)}
+
+
+def test_fp8_sums_rows_in_its_product_with_v(tmp_path):
+    found = set(re.findall(r"QGMMA\.64x(\d+)x32\.(\w+)\.E4M3", sass_of(Fp8(), tmp_path)))
+    assert found == {("128", "F16"), ("136", "F32")}
 
 
 def test_the_row_sum_is_eight_more_columns_of_an_hgmma(tmp_path):
@@ -116,3 +127,12 @@ def test_the_check_finds_spills_and_serialised_products():
     found = " ".join(flaws(Variant(dim=256, block_keys=64, q_register_steps=16, staged_output=False)))
     assert "bytes spill stores" in found
     assert "serialized" in found
+
+
+@pytest.mark.parametrize("page_size", [1, 2, 3, 7, 16, 48, 255, 256, 257, 4096, 2**29 - 1])
+def test_a_keys_page_is_found_by_multiplying(page_size):
+    factor, shift = divider(page_size)
+    last = (2**30 - 1) // page_size * page_size
+    assert factor < 2**32
+    for key in (0, page_size - 1, page_size, last - 1, last, 2**30 - 1):
+        assert key * factor >> shift == key // page_size

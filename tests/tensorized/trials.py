@@ -1,6 +1,6 @@
 """Trials of the kernel on an otherwise idle GPU. docs/kernel.md quotes them.
 
-    PYTHONPATH=tests python -m tensorized.trials launch rmse ablation first-token
+    PYTHONPATH=tests python -m tensorized.trials launch rmse ablation fp8 first-token
 
 `pipe` makes one call of each of the ablation's variants, for ncu to count.
 """
@@ -16,7 +16,8 @@ import torch
 from tensorized.plain_attention import exact, inputs
 
 from attnbench import use_attention
-from attnbench.impls.tensorized import attention, attention_off
+from attnbench.impls.tensorized import attention, attention_off, quantize_fp8
+from attnbench.impls.tensorized.fp8.variant import Variant as Fp8
 from attnbench.impls.tensorized.launch import Launch
 from attnbench.impls.tensorized.request import Call, layout_of, read_request
 from attnbench.impls.tensorized.tuning import choose_variant
@@ -89,17 +90,29 @@ def switched_calls(dim):
     return [partial(run, Launch(call, request, replace(shipped, **switches))) for switches in SWITCHES.values()]
 
 
-def ablation():
+def lone_ms(call):
     timer = timer_for(torch.device("cuda", 0))
+    ms = timer.time(lambda: None, call, 1.0).ms
+    timer.rest(ms)
+    return ms
 
-    def lone_ms(call):
-        ms = timer.time(lambda: None, call, 1.0).ms
-        timer.rest(ms)
-        return ms
 
+def ablation():
     print("dim: TFLOP/s for", ", ".join(SWITCHES))
     for dim in (64, 128, 256):
         print(dim, *(f"{4 * 4 * 4096**2 * 2048 / ms / 1e9:.0f}" for ms in in_turns(15, lone_ms, switched_calls(dim))))
+
+
+def fp8():
+    """On the paper grid's cells of dim 128 and 16k tokens, quantisation aside."""
+    q, k, v = inputs(1, 16384, heads=16, dim=128)
+    tensors = (*(each.blocks for each in quantize_fp8(q, k, v)), torch.empty_like(q))
+    addresses = (*(tensor.data_ptr() for tensor in tensors), 0, 0, 0, 0)
+    print("causal: TFLOP/s in FP8 with the row sum on the tensor cores, and on the vector units")
+    for causal in (False, True):
+        call = Call(layout_of(q), layout_of(k), layout_of(v), None, None, None, None, causal, (-1, -1), 0.0, False)
+        calls = [partial(Launch(call, read_request(call), Fp8(row_sum=on)), *addresses) for on in (True, False)]
+        print(causal, *(f"{4 * 16384**2 * 2048 / (1 + causal) / ms / 1e9:.0f}" for ms in in_turns(15, lone_ms, calls)))
 
 
 def first_token(config="examples/llama-1b.json", length=32768, kernels=("tensorized", "fa2", "cudnn"), device="cuda"):
@@ -132,4 +145,4 @@ def pipe():
 if __name__ == "__main__":
     print(torch.cuda.get_device_name())
     for name in sys.argv[1:]:
-        {"launch": launch, "rmse": rmse, "ablation": ablation, "first-token": first_token, "pipe": pipe}[name]()
+        {trial.__name__: trial for trial in (launch, rmse, ablation, fp8, first_token, pipe)}[name.replace("-", "_")]()

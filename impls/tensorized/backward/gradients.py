@@ -9,8 +9,8 @@ from torch import Tensor
 from attnbench.impls.tensorized.backward.launch import Launches
 from attnbench.impls.tensorized.backward.tuning import choose_passes
 from attnbench.impls.tensorized.driver import require_hopper
+from attnbench.impls.tensorized.layouts import addressable
 from attnbench.impls.tensorized.request import Call, Layout, layout_of, read_request
-from attnbench.impls.tensorized.tensor_map import addressable
 
 
 @functools.lru_cache(maxsize=1024)
@@ -18,7 +18,7 @@ def _plan(deterministic: bool, dout: Layout, *fields: Any) -> Launches | None:
     """None if there is no query or no key."""
     call = Call(*fields)
     request = read_request(call)
-    require_hopper(call.q[3])
+    require_hopper(call.q[3], "backward pass")
     if 0 in (request.batch, request.heads, request.seq_q, request.seq_k):
         return None
     return Launches(call, dout, request, choose_passes(request, deterministic=deterministic))

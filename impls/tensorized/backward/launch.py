@@ -11,7 +11,7 @@ import torch
 from cuda.bindings import driver as cu
 
 from attnbench.impls.tensorized.backward.variant import PANEL_COLUMNS, SLOT_ROWS, STRIP_ROWS, Pass, Rows
-from attnbench.impls.tensorized.driver import checked, in_context, load_kernel
+from attnbench.impls.tensorized.driver import checked, current_stream, in_context, load_kernel
 from attnbench.impls.tensorized.request import Call, Layout, Request
 from attnbench.impls.tensorized.tensor_map import MAP_BYTES, TensorMap
 
@@ -24,7 +24,6 @@ _POINTERS = ("out", "dout", "lse", "dlse", "slopes", "statistics", "sums", "tick
 _FIELDS = struct.Struct("10Q Q2i Q2i 3q 8i 3f")
 _PARAMS_BYTES = (_MAPS + 2) * MAP_BYTES
 _TICKET_FLOATS = 4
-_LOG2_E = math.log2(math.e)
 
 Addresses = Mapping[str, int]
 """By the tensors' names, with 0 for what is absent."""
@@ -109,7 +108,7 @@ class Launches:
         self._sides = (r.seq_q, slots_q), (r.seq_k, count_slots(r, r.seq_k))
         sizes = (r.batch, r.heads, r.heads // r.kv_heads, r.head_dim)
         self._integers = (*(0, *dout[1])[-4:-1], *sizes, r.left, r.right, r.slopes_per_batch)
-        self._scales = (r.scale / r.softcap if r.softcap else r.scale * _LOG2_E, r.softcap * _LOG2_E, r.scale)
+        self._scales = (*r.factors, r.scale)
 
     def __call__(self, tensors: Addresses, workspace: int) -> None:
         at = {
@@ -120,7 +119,7 @@ class Launches:
         }
         sides = (at["starts_q"], *self._sides[0], at["starts_k"], *self._sides[1])
         fields = (*(at[name] for name in _POINTERS), *sides, *self._integers)
-        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+        stream = current_stream(self._device.index)
         with in_context(self._device.index), self._lock:
             for kernel in self._kernels:
                 kernel.run(at, fields, self._scales, self._device.index, stream)

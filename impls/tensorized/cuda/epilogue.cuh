@@ -58,7 +58,7 @@ DEVICE void write_rows(const Params& p, Storage& shared, const Tile& tile, int w
     factors.of[half] = total == 0 ? 0 : reciprocal(total);
     const int row = 16 * warp + thread_row(half);
     if (WRITE_LSE && lane() % 4 == 0 && row < tile.rows)
-      p.lse[tile.lse_row + row] = softmax.log_sum_exp(half, vector_sum);
+      p.lse[tile.lse_row + row] = softmax.log_sum_exp(half, VECTOR_SUM ? vector_sum : total);
   }
   store_output(p, shared, tile, warp, product, factors);
 }

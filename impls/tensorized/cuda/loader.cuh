@@ -31,8 +31,6 @@ DEVICE void prefetch_queries(const Params& p, Origin at) {
 }
 
 DEVICE void load_tiles(const Params& p, Storage& shared) {
-  // Asking this many blocks before a tile's end hides the scheduler; asking sooner would balance worse.
-  constexpr int NOTICE = 3;
   Ring<K_STAGES> k_ring(shared.k_ring);
   Ring<V_STAGES> v_ring(shared.v_ring);
   Origin values{-1};
@@ -49,7 +47,7 @@ DEVICE void load_tiles(const Params& p, Storage& shared) {
       if (values.row >= 0) load_block(v_ring, shared.v, p.v, values);
       values = keys;
       if (block == 0 && !queries_first) load_queries(p, shared, tile.q, number);
-      if (block == max(blocks - NOTICE, 0)) shared.tiles.ask_for_next();
+      if (block == max(blocks - TileQueue::NOTICE, 0)) shared.tiles.ask_for_next();
     }
   }
   if (values.row >= 0) load_block(v_ring, shared.v, p.v, values);

@@ -4,9 +4,19 @@
 
 constexpr int TILE_ROWS = 64 * WARPGROUPS;
 
+#if QUANTIZED
+struct alignas(TensorMap) Input {
+  const char* blocks;
+  char unused[sizeof(TensorMap) - 8];
+};
+#else
+using Input = TensorMap;
+#endif
+
 // Mirrored by Params in launch.py.
 struct Params {
-  TensorMap q, k, v, o;
+  Input q, k, v;
+  TensorMap o;
   u32* out;
   float* lse;
   const float* slopes;
@@ -39,6 +49,8 @@ struct alignas(16) Tile {
 // and one epilogue, so an entry is long dead when it is overwritten.
 struct TileQueue {
   static constexpr u32 LENGTH = 8;
+  // Asking this many blocks before a tile's end hides the scheduler; asking sooner would balance worse.
+  static constexpr int NOTICE = 3;
   static_assert(Q_STAGES + 3 <= LENGTH);
   Tile tiles[LENGTH];
   u64 published[LENGTH], wanted;

@@ -68,6 +68,10 @@ DEVICE constexpr int column_of(int element) { return element / 4 * 8 + element %
 DEVICE int thread_row(int half) { return lane() / 4 + 8 * half; }
 DEVICE int thread_column() { return lane() % 4 * 2; }
 
+struct RowPair {
+  float of[2];
+};
+
 DEVICE float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));
   return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));

@@ -52,7 +52,8 @@ DEVICE void describe(Tile& tile, const Params& p, Sequence s, int batch, u32 hea
 
   // Rows that see no key still get one block, wholly masked.
   const int offset = s.seq_k - s.seq_q;
-  const int begin = max(row + offset - p.left, 0);
+  const int first_seen = max(row + offset - p.left, 0);
+  const int begin = QUANTIZED ? first_seen - first_seen % BLOCK_KEYS : first_seen;
   const int end = min(min(row + TILE_ROWS, s.seq_q) + offset + p.right, s.seq_k);
   tile.blocks = max((end - begin + BLOCK_KEYS - 1) / BLOCK_KEYS, 1);
   tile.last_key = begin + (tile.blocks - 1) * BLOCK_KEYS;

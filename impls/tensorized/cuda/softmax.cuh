@@ -21,10 +21,6 @@ DEVICE float exp2_polynomial(float t) {
   return __uint_as_float(__float_as_uint(power) + (__float_as_uint(rounded) << 23));
 }
 
-struct RowPair {
-  float of[2];
-};
-
 template <int N>
 struct Softmax {
   float scale;

@@ -54,8 +54,8 @@ DEVICE void pin(u32 (&values)[N]) {
 }
 
 // Waits for `result`, while the PENDING groups committed after it may still run.
-template <int PENDING, int N>
-DEVICE void await(float (&result)[N]) {
+template <int PENDING, class T, int N>
+DEVICE void await(T (&result)[N]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
   pin(result);
 }

@@ -3,11 +3,12 @@
 import math
 from dataclasses import replace
 
+from attnbench.impls.tensorized.counters import COUNTERS
 from attnbench.impls.tensorized.decode.variant import DecodeVariant
 from attnbench.impls.tensorized.portable import tuning as portable
 from attnbench.impls.tensorized.portable.card import EXAMPLES, RESERVED_BYTES, Card
 from attnbench.impls.tensorized.portable.job import Job
-from attnbench.impls.tensorized.portable.launch import MOST_SPLIT_TILES, Grid
+from attnbench.impls.tensorized.portable.launch import Grid
 from attnbench.impls.tensorized.portable.variant import Variant
 
 MOST_QUERIES = 16
@@ -49,7 +50,8 @@ def choose_grid(job: Job, card: Card, tiling: DecodeVariant | None = None, wante
     balances = job.ragged and not job.num_splits and 1 < request.batch <= _MOST_BALANCED_SEQUENCES
     offered = job.num_splits or min(wanted // (tiles if balances else tiles * request.batch), worthwhile)
     most_splits = min(offered, keys // _LEAST_SPLIT_KEYS)
-    if most_splits <= 1 or tiles * request.batch > MOST_SPLIT_TILES:
+    # Each tile whose keys are split needs a counter.
+    if most_splits <= 1 or tiles * request.batch > COUNTERS:
         return Grid(variant=variant, blocks=tiles * request.batch)
     splits = most_splits * request.batch
     blocks = tiles * (min(splits, -(-wanted // tiles) + request.batch) if balances else splits)

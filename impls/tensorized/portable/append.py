@@ -6,10 +6,10 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from attnbench.impls.tensorized.driver import start
+from attnbench.impls.tensorized.layouts import aligned, byte_strides, is_aligned
 from attnbench.impls.tensorized.portable.card import card_of
 from attnbench.impls.tensorized.portable.job import Cache, Job
-from attnbench.impls.tensorized.portable.launch import start
-from attnbench.impls.tensorized.portable.layouts import aligned, byte_strides, is_aligned
 from attnbench.impls.tensorized.portable.variant import Variant
 from attnbench.impls.tensorized.request import layout_of
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnbench.impls.tensorized.layouts import aligned, has_aligned_rows
 from attnbench.impls.tensorized.portable.append import append
 from attnbench.impls.tensorized.portable.card import Card, card_of
 from attnbench.impls.tensorized.portable.job import Cache, Job, read_job
 from attnbench.impls.tensorized.portable.launch import Grid, Launch
-from attnbench.impls.tensorized.portable.layouts import aligned, has_aligned_rows
 from attnbench.impls.tensorized.request import Call, layout_of
 
 Options = tuple[float | None, bool, tuple[int, ...], float, bool]

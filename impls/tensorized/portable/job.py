@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from attnbench.impls.tensorized.portable.layouts import byte_strides
+from attnbench.impls.tensorized.layouts import byte_strides
 from attnbench.impls.tensorized.request import Call, Layout, Request, read_request
 
 T = TypeVar("T")

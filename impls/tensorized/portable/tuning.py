@@ -8,7 +8,7 @@ from attnbench.impls.tensorized.portable.card import EXAMPLES, RESERVED_BYTES, C
 from attnbench.impls.tensorized.portable.job import Job
 from attnbench.impls.tensorized.portable.launch import Grid
 from attnbench.impls.tensorized.portable.variant import Variant
-from attnbench.impls.tensorized.request import OPEN, Request
+from attnbench.impls.tensorized.request import Request
 
 V = TypeVar("V", bound=Variant)
 
@@ -22,20 +22,8 @@ _TILINGS = (
 
 
 def with_features(tiling: V, job: Job, card: Card) -> V:
-    request = job.request
-    return replace(
-        tiling,
-        architecture=card.architecture,
-        bf16=request.bf16,
-        packed=request.packed,
-        paged=job.page_size > 0,
-        left_window=request.left < OPEN,
-        softcap=request.softcap > 0,
-        alibi=request.alibi,
-        any_scale=request.scale < 1e-30,
-        write_lse=request.return_lse,
-        row_sum=tiling.row_sum and job.tensorized,
-    )
+    paged, row_sum = job.page_size > 0, tiling.row_sum and job.tensorized
+    return replace(tiling.serving(job.request), architecture=card.architecture, paged=paged, row_sum=row_sum)
 
 
 def choose_tiling(job: Job, card: Card) -> Variant:

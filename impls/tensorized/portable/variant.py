@@ -4,11 +4,12 @@ from dataclasses import asdict, dataclass
 from typing import ClassVar
 
 from attnbench.impls.tensorized.build import config_header
+from attnbench.impls.tensorized.features import Features
 
 
 @dataclass(frozen=True, kw_only=True)
-class Variant:
-    """One build of the portable kernel. Each field but the first becomes a macro of the same name, in capitals."""
+class Variant(Features):
+    """One build of the portable kernel. Each field but the architecture becomes a macro, in capitals."""
 
     package: ClassVar[str] = "attnbench.impls.tensorized.portable"
     main: ClassVar[str] = "portable.cu"
@@ -19,15 +20,7 @@ class Variant:
     # What it computes.
     dim: int
     """The head dimension, rounded up: the loads pad with zeros."""
-    bf16: bool = True
-    packed: bool = False
     paged: bool = False
-    left_window: bool = False
-    softcap: bool = False
-    alibi: bool = False
-    any_scale: bool = False
-    """The scale may be zero or negative, so it is applied before the mask and the maximum."""
-    write_lse: bool = False
 
     # How it is tiled.
     row_warps: int = 4

@@ -19,8 +19,19 @@ DEVICE bool arrives_last(u32* counter, int splits) {
   return __syncthreads_or(last);
 }
 
+DEVICE void prefetch_if(bool wanted, const void* address) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address), "r"(u32(wanted)));
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) tensorized_decode(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char memory[];
+
+  // The first copy waits for a length and then for the table, so both are asked for at once.
+  if constexpr (PAGED) {
+    const u32 line = 32 * (threadIdx.x * gridDim.x + blockIdx.x);
+    prefetch_if(p.lengths && line < p.batch, p.lengths + line);
+    prefetch_if(line < u32(p.batch * p.table_width), p.table + line);
+  }
 
   // Neighbouring blocks take the same keys, for all tiles of rows and all heads: those lie together in memory.
   const int rows = p.seq_q * p.group, row_tiles = divide_up(rows, TILE_ROWS), tiles = row_tiles * p.kv_heads;
@@ -30,6 +41,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) tensorized_decod
   Tile tile(p, Sequence::at(p, split.batch), tile_number / row_tiles, tile_number % row_tiles);
   narrow(tile, split);
 
+  // The merge would wait for these at the very end.
+  const i64 block_quads = min(rows, TILE_ROWS) * PART_QUADS;
+  float4* own_parts = p.parts + blockIdx.x * block_quads;
+  u32* arrivals = p.arrivals + split.batch * tiles + tile_number;
+  prefetch_if(threadIdx.x < 2 && split.count > 1, threadIdx.x ? static_cast<void*>(arrivals) : own_parts);
+
   Warp warp{p, tile, shared_address(memory)};
   warp.attend();
 
@@ -38,15 +55,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) tensorized_decod
   store_parts(warp, warp_parts);
   __syncthreads();
 
-  const i64 block_quads = min(rows, TILE_ROWS) * PART_QUADS;
-  float4* own_parts = p.parts + blockIdx.x * block_quads;
   NO_UNROLL for (int i = threadIdx.x; i < tile.rows * QUADS; i += THREADS) {
     const int index = i / QUADS, quad = i % QUADS;
     const Part part = merge<KEY_WARPS>(warp_parts + index * PART_QUADS, quad, KEY_WARPS, TILE_ROWS * PART_QUADS, softmax_scale(p));
     if (split.count == 1) write_result(p, tile, index, quad, part);
     else part.store(own_parts + index * PART_QUADS, quad);
   }
-  if (split.count == 1 || !arrives_last(p.arrivals + split.batch * tiles + tile_number, split.count)) return;
+  if (split.count == 1 || !arrives_last(arrivals, split.count)) return;
 
   const i64 stride = tiles * block_quads;
   NO_UNROLL for (int i = threadIdx.x; i < tile.rows * QUADS; i += THREADS) {

@@ -71,7 +71,7 @@ struct KeyLoader {
     key -= BLOCK_KEYS;
     if constexpr (PAGED) {
       UNROLL for (int pass = 0; pass < PASSES; ++pass)
-        pages[pass] = is_wanted(pass) ? __ldg(table + u32(key + pass * PASS_ROWS) / p.page_size) : 0;
+        pages[pass] = is_wanted(pass) ? __ldg(table + page_of(p, key + pass * PASS_ROWS)) : 0;
     } else {
       k -= BLOCK_KEYS * p.k_strides.row, v -= BLOCK_KEYS * p.v_strides.row;
     }
@@ -82,7 +82,7 @@ struct KeyLoader {
       const char* from = origin + pass * PASS_ROWS * strides.row;
       if constexpr (PAGED)
         from = origin + u32(clamp(pages[pass], 0, p.cache_entries - 1)) * strides.batch +
-               u32(key + pass * PASS_ROWS) % p.page_size * strides.row;
+               (key + pass * PASS_ROWS - page_of(p, key + pass * PASS_ROWS) * p.page_size) * strides.row;
       copy_row(p, to + offset + pass * PASS_ROWS * ROW_BYTES, KV_PANEL_BYTES, from, is_wanted(pass));
     }
   }

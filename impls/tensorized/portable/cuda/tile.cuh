@@ -28,6 +28,7 @@ struct Params {
   int left, right;   // the window; an open side is longer than any sequence
   int slopes_per_batch;
   int cache_entries, page_size, table_width;  // entries are pages, or whole sequences
+  u32 page_factor, page_shift;                // see page_of()
   int appended;                               // keys in the cache that `lengths` doesn't count yet
   int section;                                // see portable.cu
   int most_splits, wanted_blocks;             // see splits.cuh
@@ -38,6 +39,9 @@ struct Params {
 // Offsets, lengths and indices come from device memory, unchecked: clamped, they can never lead outside the tensors.
 DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
 DEVICE int divide_up(int count, int size) { return (count + size - 1u) / size; }
+
+// key / page_size, as a multiplication: a division here would hold up the copies.
+DEVICE u32 page_of(const Params& p, u32 key) { return u64(key) * p.page_factor >> p.page_shift; }
 
 struct Sequence {
   int batch, start_q, seq_q, start_k, seq_k;

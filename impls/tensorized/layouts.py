@@ -21,5 +21,19 @@ def is_aligned(tensor: Tensor) -> bool:
     return has_aligned_rows(layout_of(tensor)) and tensor.data_ptr() % 16 == 0
 
 
+def is_addressable(layout: Layout) -> bool:
+    """Whether the copy engine can follow these strides too."""
+    shape, strides, _, _ = layout
+    in_range = all(size <= 1 or 0 < step < 2**39 for size, step in zip(shape, strides, strict=True))
+    return in_range and has_aligned_rows(layout)
+
+
+def addressable(tensor: Tensor) -> Tensor:
+    """The tensor itself if the copy engine can read it, or else a copy."""
+    if is_addressable(layout_of(tensor)) and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def aligned(tensor: Tensor) -> Tensor:
     return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,1 @@
+"""The forward pass in FP8, for Hopper."""
