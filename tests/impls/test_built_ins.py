@@ -108,7 +108,7 @@ def test_flex_translates_its_options(monkeypatch):
 
 
 # These say nothing of the adapter: see docs/bugs.md. On Hopper, SDPA chooses cuDNN.
-BACKEND_BUGS = {"fa2": ["zero-scale"], "cudnn": ["zero-scale", "mask"], "sdpa": ["zero-scale", "mask"]}
+BACKEND_BUGS = {"fa2": ["zero-scale"]} | dict.fromkeys(("cudnn", "sdpa"), ("zero-scale", "mask", "dropout"))
 
 
 @pytest.mark.gpu
