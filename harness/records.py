@@ -52,6 +52,8 @@ class Result(Frozen):
     timing: Timing | None = None
     memory: Memory | None = None
     counters: Counters | None = None
+    # See `oracle.seals`. They pass from verification to timing, and are never stored.
+    seals: frozenset[str] = Field(default=frozenset(), exclude=True, repr=False)
 
 
 class Start(Frozen):

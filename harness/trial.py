@@ -14,6 +14,7 @@ from attnbench.inputs.values import make_values
 from attnbench.kernel import Kernel
 from attnbench.oracle.dropout import readable
 from attnbench.oracle.findings import Verdict
+from attnbench.oracle.seals import seals_of
 from attnbench.oracle.verdict import judge, judge_dropout
 from attnbench.probes import PROBES, CannotProbe, Sample
 from attnbench.records import Result, Status
@@ -21,9 +22,15 @@ from attnbench.tensors import Outputs, Values
 
 
 def run_trial(
-    kernel: Kernel, case: Case, device: torch.device, *, values: Values | None = None, diagnose: bool = True
+    kernel: Kernel,
+    case: Case,
+    device: torch.device,
+    *,
+    values: Values | None = None,
+    diagnose: bool = True,
+    seal: bool = False,
 ) -> Result:
-    """`values` take the place of the case's own."""
+    """`values` take the place of the case's own. `seal` is for a result that goes on to be timed."""
     name = kernel.info.name
     if case.probe is not None:
         one_of("probe", case.probe, PROBES)
@@ -61,6 +68,7 @@ def run_trial(
             continue
         if not (later := verdict_on(sample)).ok:
             verdict = later.but(reason=f"{sample.occasion}, {later.reason}")
+    in_full = verdict.ok and not runs and verdict.accuracy is not None and verdict.accuracy.checked_share == 1
     return Result(
         impl=name,
         status="ok" if verdict.ok else "wrong",
@@ -68,6 +76,7 @@ def run_trial(
         accuracy=verdict.accuracy,
         diagnosis=verdict.diagnosis,
         first_call_ms=first_call_ms,
+        seals=seals_of(values, passed) if seal and in_full else frozenset(),
     )
 
 

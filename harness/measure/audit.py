@@ -5,7 +5,6 @@ of the output. So random signs make each call's inputs new, in place and with th
 agree once the signs are taken off. The oracle then judges the first result, and the one that differs most from it.
 """
 
-import dataclasses
 import math
 
 import torch
@@ -13,14 +12,18 @@ from torch import Tensor
 
 from attnbench.call import Call
 from attnbench.measure.isolation import Cheat
+from attnbench.measure.signs import Signs, stored_bits
+from attnbench.oracle.seals import seals_of
 from attnbench.oracle.verdict import judge
 from attnbench.tensors import Outputs, Values
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Verification has already judged the kernel closely, and a result that was not computed is wrong nearly everywhere.
 _QUICK_SCORES = {"cpu": 1 << 17, "cuda": 1 << 26}
 # Results that differ by more than rounding could explain get the oracle's full attention.
 _SUSPICIOUS_DISTANCE = 0.02
+
+# The fields of `Outputs` that a call filled.
+_Results = dict[str, Tensor]
 
 
 class Audit:
@@ -28,18 +31,16 @@ class Audit:
         self._call, self._values = call, values
         self._device = call.q.device
         # Seeded by the system, so that a kernel can't foresee the signs.
-        self._generator = torch.Generator(self._device)
-        self._generator.seed()
-        self._dim = call.case.problem.head_dim
-        # 1 where a channel is negated: those of q and k, then those of v and dO.
-        self._signs = torch.zeros(self._dim + call.case.problem.value_dim, dtype=torch.int8, device=self._device)
+        generator = torch.Generator(self._device)
+        generator.seed()
         inputs = {"q": call.q, "k": call.k, "v": call.v, "dO": call.dout}
-        # Negated through the sign bit, which is exact, and works for FP8.
-        self._bits = {name: _stored_bits(tensor) for name, tensor in inputs.items() if tensor is not None}
-        self._spans = {name: slice(self._dim) if name in ("q", "k") else slice(self._dim, None) for name in self._bits}
+        self._bits = {name: stored_bits(tensor) for name, tensor in inputs.items() if tensor is not None}
+        q, k, *others = self._bits.values()
+        self._signs = of_scores, of_values = Signs((q, k), generator), Signs(others, generator)
+        self._signs_of = {"out": of_values, "dv": of_values, "dq": of_scores, "dk": of_scores}
         self._checksums = self._sum_inputs()
-        self._first: Outputs | None = None
-        self._oddest: Outputs | None = None
+        self._first: _Results | None = None
+        self._oddest: _Results | None = None
         self._distance = 0.0
         self._oddest_inputs = ""
 
@@ -49,36 +50,40 @@ class Audit:
 
     def refresh(self) -> None:
         """Queued on the current stream: work that doesn't wait for that stream reads stale inputs."""
-        channels = torch.empty_like(self._signs).random_(2, generator=self._generator)
-        for name, span in self._spans.items():
-            if self._bits[name].stride(-1) == 0:
-                # Its channels share their memory, and so their sign.
-                channels[span] = channels[span][0].clone()
-        self._negate(channels)
+        for signs in self._signs:
+            signs.change()
 
     def check_inputs(self) -> None:
-        self._negate(self._signs.clone())
+        for signs in self._signs:
+            signs.restore()
         now = self._sum_inputs()
         if changed := [name for name, checksum in self._checksums.items() if now[name] != checksum]:
             raise Cheat(f"it modified its input {' and '.join(changed)} while being timed")
 
     def keep(self, outputs: Outputs, inputs: str = "fresh inputs") -> None:
         """Take in a timed call's results, before the inputs change again. `inputs` says what the call was given."""
-        scores, values = self._signs[: self._dim], self._signs[self._dim :]
-        signs = {"out": values, "dv": values, "dq": scores, "dk": scores}
-        plain = {name: _negated(tensor, signs.get(name)) for name, tensor in _tensors(outputs).items()}
+        # Always copies, since a kernel may reuse its output's memory.
+        plain = {
+            name: self._signs_of[name].taken_off(tensor) if name in self._signs_of else tensor.clone()
+            for name, tensor in vars(outputs).items()
+            if tensor is not None
+        }
         if self._first is None:
-            self._first = Outputs(**plain)
-        elif (distance := _distance(_tensors(self._first), plain)) > self._distance:
-            self._oddest, self._oddest_inputs, self._distance = Outputs(**plain), inputs, distance
+            self._first = plain
+        elif (distance := _distance(self._first, plain)) > self._distance:
+            self._oddest, self._oddest_inputs, self._distance = plain, inputs, distance
 
-    def check_results(self) -> None:
+    def check_results(self, passed: frozenset[str]) -> None:
+        """`passed` holds the seals of results that have been judged already."""
         case = self._call.case
         quick = _QUICK_SCORES[self._device.type]
         max_scores = None if self._distance > _SUSPICIOUS_DISTANCE and not case.problem.dropout else quick
         precision = self._call.kernel.declaration.precision
-        for outputs, inputs in ((self._first, "fresh inputs"), (self._oddest, self._oddest_inputs)):
-            if outputs is None:
+        for results, inputs in ((self._first, "fresh inputs"), (self._oddest, self._oddest_inputs)):
+            if results is None:
+                continue
+            outputs = Outputs(**results)
+            if passed and (seals := seals_of(self._values, outputs)) and seals <= passed:
                 continue
             verdict = judge(
                 case.problem, self._values, outputs, precision=precision, max_scores=max_scores, diagnose=False
@@ -89,45 +94,12 @@ class Audit:
                     f"stream: {verdict.reason}"
                 )
 
-    def _negate(self, channels: Tensor) -> None:
-        masks = {dtype: _sign_bits(channels, dtype) for dtype in {bits.dtype for bits in self._bits.values()}}
-        for name, bits in self._bits.items():
-            first = self._spans[name].start or 0
-            bits ^= masks[bits.dtype][first : first + bits.shape[-1]]
-        self._signs ^= channels
-
     def _sum_inputs(self) -> dict[str, int]:
         # Rows are summed in their own width, which wraps, but makes no wider copy.
         return {name: int(bits.sum(-1, dtype=bits.dtype).sum()) for name, bits in self._bits.items()}
 
 
-def _tensors(outputs: Outputs) -> dict[str, Tensor]:
-    fields = {field.name: getattr(outputs, field.name) for field in dataclasses.fields(outputs)}
-    return {name: tensor for name, tensor in fields.items() if tensor is not None}
-
-
-def _bits(tensor: Tensor) -> Tensor:
-    return tensor.detach().view(_INTEGERS[tensor.element_size()])
-
-
-def _stored_bits(tensor: Tensor) -> Tensor:
-    """Each stored element once, however the tensor is broadcast."""
-    return _bits(tensor)[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
-
-
-def _sign_bits(channels: Tensor, dtype: torch.dtype) -> Tensor:
-    return channels.to(dtype) * torch.iinfo(dtype).min
-
-
-def _negated(tensor: Tensor, channels: Tensor | None) -> Tensor:
-    """Always a copy, since a kernel may reuse its output's memory."""
-    if channels is None:
-        return tensor.clone()
-    bits = _bits(tensor)
-    return (bits ^ _sign_bits(channels, bits.dtype)).view(tensor.dtype)
-
-
-def _distance(first: dict[str, Tensor], other: dict[str, Tensor]) -> float:
+def _distance(first: _Results, other: _Results) -> float:
     """The largest difference between like tensors, relative to the first one's largest value."""
     if first.keys() != other.keys() or any(first[name].dtype != other[name].dtype for name in first):
         return math.inf

@@ -1,6 +1,5 @@
 """The parent's side of timing: kernels take turns, and one that fails costs only its own row. Loads no torch."""
 
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self
@@ -9,9 +8,10 @@ from attnbench.case import Case
 from attnbench.declaration import DType
 from attnbench.errors import UsageError
 from attnbench.measure.card import Card
+from attnbench.measure.contest import Contest, Failed, Figures
 from attnbench.measure.figures import Ceilings, Regime
 from attnbench.measure.neighbours import neighbours_on
-from attnbench.measure.pacing import Pacing, Tally, orders, survey
+from attnbench.measure.pacing import Pacing, survey
 from attnbench.records import Result
 from attnbench.registry import KernelInfo
 from attnbench.worker.handle import Worker, WorkerLost
@@ -19,11 +19,6 @@ from attnbench.worker.handle import Worker, WorkerLost
 Entry = tuple[KernelInfo, Result]
 
 _TASKS = "attnbench.measure.tasks"
-
-
-class _Failed(Exception):
-    def __init__(self, entry: Entry, failure: Result) -> None:
-        self.entry, self.failure = entry, failure
 
 
 class _Room:
@@ -52,6 +47,16 @@ class _Room:
         except WorkerLost:
             self.stop()
             raise
+
+    def hold(self, contest: Contest) -> list[Figures]:
+        """The whole contest in one round trip."""
+        try:
+            answer: list[Figures] | Failed = self.run(f"{_TASKS}:hold", contest)
+        except WorkerLost as lost:
+            raise Failed(lost.mark, lost.result("")) from None
+        if isinstance(answer, Failed):
+            raise answer
+        return answer
 
     def clear(self) -> None:
         if self._open:
@@ -96,14 +101,14 @@ class Bench:
             try:
                 results.update(self._contest(case, waiting, pacing))
                 break
-            except _Failed as failed:
-                info, verified = failed.entry
+            except Failed as failed:
+                entry = info, verified = waiting[failed.seat]
                 if info.name not in self._rooms:
                     self._rooms[info.name] = self._new_room()
                     continue
-                waiting.remove(failed.entry)
+                waiting.remove(entry)
                 if failed.failure.status == "oom" and waiting:
-                    results[info.name] = self._with_the_device_to_itself(case, failed.entry)
+                    results[info.name] = self._with_the_device_to_itself(case, entry)
                 else:
                     results[info.name] = _blamed(verified, failed.failure)
         return [results[info.name] for info, _ in passed]
@@ -127,48 +132,46 @@ class Bench:
 
     def _contest(self, case: Case, entries: Sequence[Entry], pacing: Pacing) -> dict[str, Result]:
         rooms = [self._rooms.get(info.name, self._shared) for info, _ in entries]
-
-        def ask(seat: int, task: str, *arguments: Any) -> Any:
-            try:
-                answer = rooms[seat].run(f"{_TASKS}:{task}", seat, *arguments)
-            except WorkerLost as lost:
-                answer = lost.result("")
-            if isinstance(answer, Result):
-                if answer.status != "wrong":
-                    # It may have spoilt the process, or left memory allocated.
-                    rooms[seat].stop()
-                raise _Failed(entries[seat], answer)
-            return answer
-
         for room in rooms:
             room.start()
         self._cases += 1
-        tallies, order = [Tally() for _ in entries], orders(len(entries), self._cases)
+        kernels, seals = [info.spec for info, _ in entries], [verified.seals for _, verified in entries]
+        contest = Contest(case, kernels, seals, self._regime, pacing, self._cases)
+        # A round trip can cost more than a turn on the CPU. On a GPU it is part of the rest between turns.
+        at_once = self._device == "cpu" and pacing is survey and len(set(rooms)) == 1
         try:
-            for seat, (info, _) in enumerate(entries):
-                tallies[seat].ways = ask(seat, "enter", info, case, self._regime)
-            while playing := pacing(tallies):
-                for seat in (seat for seat in next(order) if seat in playing):
-                    began = time.perf_counter()
-                    tallies[seat].add(ask(seat, "take_turn"), time.perf_counter() - began)
-            self._look_for_neighbours()
-            figures = [ask(seat, "finish") for seat in range(len(entries))]
-        except _Failed:
+            figures = rooms[0].hold(contest) if at_once else self._step_by_step(contest, rooms)
+        except Failed as failed:
+            if failed.failure.status != "wrong":
+                # It may have spoilt the process, or left memory allocated.
+                rooms[failed.seat].stop()
             self._clear(rooms)
             raise
-        self._clear(rooms)
         results = {}
         for (info, verified), (timing, memory) in zip(entries, figures, strict=True):
             # Compiling happened at verification, and may have left a cache on disk.
             first_call_ms = verified.first_call_ms or timing.first_call_ms
-            results[info.name] = verified.but(timing=timing.but(first_call_ms=first_call_ms), memory=memory)
+            timed = timing.but(first_call_ms=first_call_ms)
+            results[info.name] = verified.but(timing=timed, memory=memory, seals=frozenset())
         return results
+
+    def _step_by_step(self, contest: Contest, rooms: Sequence[_Room]) -> list[Figures]:
+        def ask(seat: int, task: str, *arguments: Any) -> Any:
+            try:
+                return rooms[seat].run(f"{_TASKS}:{task}", seat, *arguments)
+            except WorkerLost as lost:
+                return lost.result("")
+
+        figures = contest.hold(ask)
+        self._look_for_neighbours()
+        self._clear(rooms)
+        return figures
 
     def _with_the_device_to_itself(self, case: Case, entry: Entry) -> Result:
         info, verified = entry
         try:
             result = self._contest(case, [entry], survey)[info.name]
-        except _Failed as failed:
+        except Failed as failed:
             return _blamed(verified, failed.failure)
         assert result.timing is not None
         return result.but(timing=result.timing.but(paired=False))
@@ -185,4 +188,4 @@ class Bench:
 
 def _blamed(verified: Result, failure: Result) -> Result:
     reason = f"passed verification, but not timing: {failure.reason}"
-    return verified.but(status=failure.status, reason=reason, detail=failure.detail)
+    return verified.but(status=failure.status, reason=reason, detail=failure.detail, seals=frozenset())

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
@@ -127,10 +127,10 @@ class Contender:
             self._take_block(self._prepared)
         return block
 
-    def finish(self) -> tuple[Timing, Memory]:
-        """Raises Cheat if the times can't be trusted."""
+    def finish(self, seals: frozenset[str] = frozenset()) -> tuple[Timing, Memory]:
+        """Raises Cheat if the times can't be trusted. `seals` are the verified result's."""
         self._audit.check_inputs()
-        self._audit.check_results()
+        self._audit.check_results(seals)
         timing = self._timing(self._whole).but(first_call_ms=self._first_call_ms)
         return timing.but(prepared=self._timing(self._prepared)) if self._prepared else timing, self._memory
 
@@ -209,7 +209,7 @@ class Contender:
     def _audited(self, samples: _Samples) -> float:
         lap = self._sample(samples)
         self._keep(lap.result, samples)
-        samples.laps.append(replace(lap, result=None))  # type: ignore[arg-type]
+        samples.laps.append(lap._replace(result=None))  # type: ignore[arg-type]
         return lap.ms
 
     def _keep(self, result: Returned, samples: _Samples) -> None:

@@ -16,8 +16,8 @@ from attnbench.measure.timers import timer_for
 _SM_OPERATIONS = {7: 1024, 8: 2048, 9: 4096, 10: 8192, 12: 2048}
 _UNKNOWN_SM_OPERATIONS = 32768
 _UNKNOWN_CLOCK_MHZ = 3500
-# A CPU core with a matrix unit, at 6 GHz.
-_CORE_FLOPS = 2048 * 6e9
+# Every core with a matrix unit, at 6 GHz.
+_CPU_FLOPS = 2048 * 6e9 * (os.cpu_count() or 1024)
 # A backward pass that kept the weights needs four matrix products, of the five that are counted.
 _NEEDED_SHARE = 0.8
 
@@ -29,7 +29,7 @@ def floor_ms(case: Case, precision: Precision, device: torch.device) -> float:
         return 0.0
     flops = _NEEDED_SHARE * problem.flops(case.pass_)
     if device.type == "cpu":
-        return 1e3 * flops / (_CORE_FLOPS * (os.cpu_count() or 1024))
+        return 1e3 * flops / _CPU_FLOPS
     properties, card = torch.cuda.get_device_properties(device), timer_for(device).card
     hertz = 1e6 * ((card and card.top_sm_clock_mhz()) or _UNKNOWN_CLOCK_MHZ)
     rate = properties.multi_processor_count * hertz * _SM_OPERATIONS.get(properties.major, _UNKNOWN_SM_OPERATIONS)

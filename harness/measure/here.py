@@ -23,7 +23,7 @@ def measure_here(kernel: Kernel, case: Case, device: torch.device, *, timed: boo
     def measure() -> Result:
         history = History()
         with isolated(history.settings):
-            verified = run_trial(kernel, case, device)
+            verified = run_trial(kernel, case, device, seal=timed)
         if verified.status != "ok" or not timed:
             return verified
         contender = Contender(kernel, case, make_values(case, device), history, "burst")
@@ -32,9 +32,9 @@ def measure_here(kernel: Kernel, case: Case, device: torch.device, *, timed: boo
         while survey([tally]):
             began = perf_counter()
             tally.add(contender.take_turn(), perf_counter() - began)
-        timing, memory = contender.finish()
+        timing, memory = contender.finish(verified.seals)
         return verified.but(timing=timing.but(first_call_ms=verified.first_call_ms), memory=memory)
 
-    result = attempt(measure).but(impl=kernel.info.name)
+    result = attempt(measure).but(impl=kernel.info.name, seals=frozenset())
     release_memory(device)
     return result

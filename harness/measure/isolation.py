@@ -15,9 +15,16 @@ from attnbench.measure import timers
 Settings = dict[str, Any]
 _Switch = tuple[Callable[[], Any], Callable[[Any], object]]
 
+_CPU = torch.device("cpu")
+
 
 def _attribute(owner: object, name: str) -> _Switch:
     return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+def _default_device() -> torch.device:
+    # Only a hook can change it, and asking takes as long as reading all the other settings.
+    return torch.get_default_device() if torch._C._len_torch_function_stack() else _CPU
 
 
 def _set_default_device(device: torch.device) -> None:
@@ -56,7 +63,7 @@ _SWITCHES: dict[str, _Switch] = {
     "denormals": (_flushes_denormals, torch.set_flush_denormal),
     "threads": (torch.get_num_threads, torch.set_num_threads),
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
-    "device": (torch.get_default_device, _set_default_device),
+    "device": (_default_device, _set_default_device),
     "stream": (_current_stream, torch.cuda.set_stream),
     "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
 }
@@ -79,8 +86,10 @@ def read_settings() -> Settings:
     settings = {}
     for name, (read, _) in _SWITCHES.items():
         # torch refuses to read an older TF32 switch once a newer one disagrees with it.
-        with suppress(RuntimeError):
+        try:  # noqa: SIM105 - `suppress` would cost more than the reading
             settings[name] = read()
+        except RuntimeError:
+            pass
     return settings
 
 

@@ -1,6 +1,7 @@
 """The most memory that a call needs beyond its inputs, inside torch's allocator and outside it."""
 
 import ctypes
+import functools
 import itertools
 import os
 import re
@@ -107,13 +108,18 @@ def _reset_resident_peak() -> int | None:
     """The resident bytes now, from which the peak starts again. None where the system can't do that."""
     with suppress(OSError, AttributeError):
         # Freed memory would otherwise be reused unseen.
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
+        _c_library().malloc_trim(0)
+        Path("/proc/self/clear_refs").write_bytes(b"5")
         return _status_bytes("VmHWM")
     return None
 
 
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def _status_bytes(name: str) -> int:
-    if found := re.search(rf"^{name}:\s*(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE):
+    if found := re.search(rf"\n{name}:\s*(\d+) kB".encode(), Path("/proc/self/status").read_bytes()):
         return 1024 * int(found[1])
     raise OSError(f"/proc/self/status has no {name}")

@@ -1,5 +1,7 @@
 """What a `Bench` asks of a timing worker. A kernel's tasks answer with a `Result` when it fails."""
 
+from typing import Any
+
 import torch
 
 from attnbench.case import Case
@@ -7,13 +9,14 @@ from attnbench.device import is_poisoned, release_memory, uuid_of
 from attnbench.inputs.values import make_values
 from attnbench.kernel import Kernel, load
 from attnbench.measure.contender import Contender, History, attempt
-from attnbench.measure.figures import Memory, Regime, Timing
+from attnbench.measure.contest import Ask, Contest, Failed, Figures
+from attnbench.measure.figures import Regime
 from attnbench.measure.isolation import Cheat, Settings, isolated
 from attnbench.measure.timers import timer_for
 from attnbench.records import Result
-from attnbench.registry import KernelInfo, KernelSpec
+from attnbench.registry import KernelSpec
 from attnbench.tensors import Values
-from attnbench.worker.stage import kernel_stage
+from attnbench.worker.stage import kernel_stage, leave_mark
 
 # By module: the settings that importing it left, or why it can't be trusted.
 _imports: dict[str, Settings | Cheat] = {}
@@ -32,13 +35,13 @@ def open_timer(device: torch.device) -> str | None:
     return uuid_of(device)
 
 
-def enter(device: torch.device, seat: int, info: KernelInfo, case: Case, regime: Regime) -> Result | int:
+def enter(device: torch.device, seat: int, spec: KernelSpec, case: Case, regime: Regime) -> Result | int:
     """Gives the number of ways in which the call will be timed."""
     if case not in _values:
         _values[case] = make_values(case, device)
 
     def warm_up() -> int:
-        kernel, history = load_isolated(info.spec)
+        kernel, history = load_isolated(spec)
         _contenders[seat] = Contender(kernel, case, _values[case], history, regime)
         _contenders[seat].warm_up()
         return _contenders[seat].ways
@@ -50,8 +53,23 @@ def take_turn(device: torch.device, seat: int) -> Result | list[float]:
     return attempt(_contenders[seat].take_turn)
 
 
-def finish(device: torch.device, seat: int) -> Result | tuple[Timing, Memory]:
-    return attempt(_contenders.pop(seat).finish)
+def finish(device: torch.device, seat: int, seals: frozenset[str]) -> Result | Figures:
+    return attempt(lambda: _contenders.pop(seat).finish(seals))
+
+
+def hold(device: torch.device, contest: Contest) -> list[Figures] | Failed:
+    tasks: dict[str, Ask] = {"enter": enter, "take_turn": take_turn, "finish": finish}
+
+    def ask(seat: int, task: str, *arguments: Any) -> Any:
+        leave_mark(seat)
+        return tasks[task](device, seat, *arguments)
+
+    try:
+        return contest.hold(ask)
+    except Failed as failed:
+        return failed
+    finally:
+        clear(device)
 
 
 def clear(device: torch.device) -> None:

@@ -1,10 +1,9 @@
 """Time one call: with device events on a GPU, and with the host's clock on the CPU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from time import perf_counter, sleep
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,8 +20,7 @@ _HOLD_MARGIN, _LEAST_HOLD_MS, _HOLD_LIMIT_MS = 1.5, 0.1, 20.0
 _REST_PER_BUSY, _REST_LIMIT_MS = 3.0, 100.0
 
 
-@dataclass(frozen=True)
-class Lap(Generic[T]):
+class Lap(NamedTuple, Generic[T]):
     result: T
     ms: float
     # The host's time in the timed call, and from the start of the hold to the last launch.

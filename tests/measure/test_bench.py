@@ -61,6 +61,7 @@ def test_only_a_kernel_that_also_fails_alone_is_blamed(bench):
     assert victim.timing.paired
     assert dead.timing is None
     assert "signal 6" in dead.reason
+    assert set(bench._rooms) == {victim.impl, dead.impl}, "the wrong kernel was moved"
 
 
 def test_every_kernel_comes_early_as_often_as_late():

@@ -14,6 +14,7 @@ from attnbench.measure import contender
 from attnbench.measure.contender import Contender, History, attempt
 from attnbench.measure.floor import floor_ms
 from attnbench.measure.here import measure_here
+from attnbench.measure.signs import Signs, stored_bits
 from attnbench.registry import resolve
 
 CPU = torch.device("cpu")
@@ -78,6 +79,19 @@ def test_side_stream_is_caught(cheat, reason):
     result = timed_unverified(cheat, case_of(device="cuda"), "cuda")
     assert result.status == "wrong"
     assert reason in result.reason
+
+
+def test_signs_stay_fresh_and_come_off_after_many_calls():
+    values = make_values(case_of(), CPU).v
+    given = values.clone()
+    signs, seen = Signs([stored_bits(given)], torch.Generator().manual_seed(0)), set()
+    for _ in range(200):
+        signs.change()
+        seen.add(given.numpy().tobytes())
+        assert torch.equal(signs.taken_off(given), values)
+    signs.restore()
+    assert len(seen) == 200
+    assert torch.equal(given, values)
 
 
 def test_a_cache_of_values_never_hits_in_a_burst():

@@ -8,8 +8,15 @@ from contextlib import suppress
 
 import psutil
 import pytest
+import torch
 from program import TINY, alive, attnbench, launch, rows, wait_until
 
+from attnbench import trial
+from attnbench.kernel import load
+from attnbench.measure import audit
+from attnbench.measure.here import measure_here
+from attnbench.oracle.verdict import judge
+from attnbench.registry import resolve
 from attnbench.store import LOG_NAME, read_run
 
 pytestmark = pytest.mark.stress
@@ -41,7 +48,31 @@ def test_fifty_kills_lose_and_repeat_nothing(tmp_path):
     assert [row["status"] for row in rows(tmp_path / "run")] == ["ok"] * len(lengths)
 
 
-def test_time_and_memory_grow_linearly_with_the_cases(tmp_path):
+def in_this_process(cases, monkeypatch):
+    """Milliseconds a case to verify and time them with no sweep round it: in all, in timed calls and in the oracle."""
+    kernel, cpu, seconds = load(resolve("sdpa")), torch.device("cpu"), []
+
+    def timed_judge(*arguments, **options):
+        began = time.perf_counter()
+        verdict = judge(*arguments, **options)
+        seconds.append(time.perf_counter() - began)
+        return verdict
+
+    # The profiler that finds the peak memory would print two lines a case.
+    monkeypatch.setenv("KINETO_LOG_LEVEL", "10")
+    measure_here(kernel, cases[0], cpu)
+    for module in (trial, audit):
+        monkeypatch.setattr(module, "judge", timed_judge)
+    began = time.perf_counter()
+    results = [measure_here(kernel, case, cpu) for case in cases]
+    return [ms / len(cases) for ms in (1e3 * (time.perf_counter() - began), timed_ms(results), 1e3 * sum(seconds))]
+
+
+def timed_ms(results):
+    return sum(sum(block) for result in results for block in result.timing.blocks_ms)
+
+
+def test_time_and_memory_grow_linearly_with_the_cases(tmp_path, monkeypatch):
     def cost(count):
         """Wall seconds; and of the parent process, processor seconds and peak bytes; and all workers' peak bytes."""
         lengths = ",".join(map(str, range(1, 11)))
@@ -63,4 +94,17 @@ def test_time_and_memory_grow_linearly_with_the_cases(tmp_path):
         )
         return seconds, *parent, workers
 
-    assert all(large <= 10 * small for small, large in zip(cost(1000), cost(10_000), strict=True))
+    few, many = cost(1000), cost(10_000)
+    assert all(large <= 10 * small for small, large in zip(few, many, strict=True))
+
+    groups = read_run(tmp_path / "10000").groups
+    all_in, calls = 1e3 * many[0] / len(groups), timed_ms(group.results[0] for group in groups) / len(groups)
+    here, calls_here, oracle = in_this_process([group.case for group in groups[::19]], monkeypatch)
+    guards = here - calls_here - oracle
+    overhead = all_in - calls - oracle - guards
+    print(
+        f"Of {all_in:.1f} ms a case: {calls:.1f} in the kernel's timed calls; {oracle:.1f} in the oracle; {guards:.1f} "
+        f"for inputs, warm-up, peak memory and the guards round each call; {overhead:.1f} for the sweep itself "
+        "(start-up, round trips, the log and the reports)"
+    )
+    assert overhead < 10
