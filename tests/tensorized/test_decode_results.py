@@ -85,6 +85,16 @@ def test_cache_batch_idx_and_leftpad():
     assert_each_right(result, q[:3], k[entries], v[entries], lengths, starts, causal=True)
 
 
+@pytest.mark.parametrize("seq_q", [2, 70])
+def test_blocks_that_start_inside_a_large_page(seq_q):
+    q, k, v = inputs(2, seq_q, 900, 4, 2, 128)
+    lengths, starts = [900, 700], [77, 300]
+    check(q, k, v, lengths, 256, window_size=(333, 0))
+    *caches, table = in_pages(k, v, lengths, 256)
+    cache = {"cache_seqlens": integers(lengths, q), "cache_leftpad": integers(starts, q), "block_table": table}
+    assert_each_right(attend(q, *caches, **cache), q, k, v, lengths, starts)
+
+
 def test_one_length_or_none():
     q, k, v = inputs(2, 1, 700, 4, 2, 64)
     assert_each_right(attend(q, k, v), q, k, v, [700, 700])

@@ -28,6 +28,7 @@ class Job:
     """In bytes, for the batch, row and head axes of q, k and v."""
     ragged: bool = False
     """Only the device knows how long each sequence is."""
+    left_padded: bool = False
     cache_entries: int = 0
     page_size: int = 0
     """0 unless the cache is paged."""
@@ -84,6 +85,7 @@ def read_job(call: Call, cache: Cache[Layout], *, appended: int, num_splits: int
         request=read_request(_as_batch(call, cache) if any(cache) else call),
         strides=tuple(stride for layout in (call.q, call.k, call.v) for stride in byte_strides(layout)),
         ragged=bool(cache.cache_seqlens or cache.cache_leftpad),
+        left_padded=bool(cache.cache_leftpad),
         cache_entries=call.k[0][0],
         page_size=call.k[0][1] if cache.block_table else 0,
         table_width=cache.block_table[0][1] if cache.block_table else 0,

@@ -22,8 +22,15 @@ _TILINGS = (
 
 
 def with_features(tiling: V, job: Job, card: Card) -> V:
-    paged, row_sum = job.page_size > 0, tiling.row_sum and job.tensorized
-    return replace(tiling.serving(job.request), architecture=card.architecture, paged=paged, row_sum=row_sum)
+    variant, paged = tiling.serving(job.request), job.page_size > 0
+    starts_at_zero = not (variant.left_window or job.left_padded)
+    return replace(
+        variant,
+        architecture=card.architecture,
+        paged=paged,
+        block_in_page=paged and starts_at_zero and job.page_size % tiling.block_keys == 0,
+        row_sum=tiling.row_sum and job.tensorized,
+    )
 
 
 def choose_tiling(job: Job, card: Card) -> Variant:

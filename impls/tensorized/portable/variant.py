@@ -21,6 +21,8 @@ class Variant(Features):
     dim: int
     """The head dimension, rounded up: the loads pad with zeros."""
     paged: bool = False
+    block_in_page: bool = False
+    """No block of keys crosses from one page into the next."""
 
     # How it is tiled.
     row_warps: int = 4

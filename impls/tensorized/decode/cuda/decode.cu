@@ -26,19 +26,20 @@ DEVICE void prefetch_if(bool wanted, const void* address) {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) tensorized_decode(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char memory[];
 
-  // The first copy waits for a length and then for the table, so both are asked for at once.
-  if constexpr (PAGED) {
-    const u32 line = 32 * (threadIdx.x * gridDim.x + blockIdx.x);
-    prefetch_if(p.lengths && line < p.batch, p.lengths + line);
-    prefetch_if(line < u32(p.batch * p.table_width), p.table + line);
-  }
+  // The first keys wait for a length and then for the table. Both travel while the queries are asked for.
+  const u32 shared = shared_address(memory), line = 32 * threadIdx.x;
+  prefetch_if(p.lengths && line < p.batch, p.lengths + line);
+  if constexpr (PAGED) prefetch_if(line < min(u32(p.batch * p.table_width), 1024u), p.table + line);
 
   // Neighbouring blocks take the same keys, for all tiles of rows and all heads: those lie together in memory.
   const int rows = p.seq_q * p.group, row_tiles = divide_up(rows, TILE_ROWS), tiles = row_tiles * p.kv_heads;
-  const int tile_number = blockIdx.x % tiles;
-  const Split split = find_split(p, blockIdx.x / tiles, tiles);
-  if (split.index >= split.count) return;
-  Tile tile(p, Sequence::at(p, split.batch), tile_number / row_tiles, tile_number % row_tiles);
+  const int tile_number = blockIdx.x % tiles, kv_head = tile_number / row_tiles, row_tile = tile_number % row_tiles;
+  Split split = find_split(p, blockIdx.x / tiles, tiles);
+  load_queries(p, Tile(p, Sequence{split.batch, 0, p.seq_q}, kv_head, row_tile), shared);
+
+  split.count = useful_splits(seen_keys(p, split.batch), split.count);
+  if (split.index >= split.count) return await_copies<0>();
+  Tile tile(p, Sequence::at(p, split.batch), kv_head, row_tile);
   narrow(tile, split);
 
   // The merge would wait for these at the very end.
@@ -47,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) tensorized_decod
   u32* arrivals = p.arrivals + split.batch * tiles + tile_number;
   prefetch_if(threadIdx.x < 2 && split.count > 1, threadIdx.x ? static_cast<void*>(arrivals) : own_parts);
 
-  Warp warp{p, tile, shared_address(memory)};
+  Warp warp{p, tile, shared};
   warp.attend();
 
   float4* warp_parts = reinterpret_cast<float4*>(memory);

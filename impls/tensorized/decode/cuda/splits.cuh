@@ -16,12 +16,9 @@ struct Split {
 DEVICE int seen_keys(const Params& p, int batch) { return min(Sequence::at(p, batch).seq_k, p.left + p.seq_q); }
 DEVICE int useful_splits(int keys, int offered) { return max(min(keys / LEAST_SPLIT_KEYS, offered), 1); }
 
-// `number` counts the splits of all sequences, and each has `tiles` tiles.
+// `number` counts the splits of all sequences, and each has `tiles` tiles. The count may be more than is useful.
 DEVICE Split find_split(const Params& p, int number, int tiles) {
-  if (!p.wanted_blocks) {
-    const int batch = number / p.most_splits;
-    return {batch, number % p.most_splits, useful_splits(seen_keys(p, batch), p.most_splits)};
-  }
+  if (!p.wanted_blocks) return {number / p.most_splits, number % p.most_splits, p.most_splits};
   u64 all_keys = 0;
   for (int batch = lane(); batch < p.batch; batch += 32) all_keys += seen_keys(p, batch);
   UNROLL for (int distance = 1; distance < 32; distance *= 2) all_keys += __shfl_xor_sync(ALL_LANES, all_keys, distance);
@@ -41,7 +38,7 @@ DEVICE Split find_split(const Params& p, int number, int tiles) {
       return {first + passed, number - __shfl_sync(ALL_LANES, end - count, passed), __shfl_sync(ALL_LANES, count, passed)};
     number -= __shfl_sync(ALL_LANES, end, 31);
   }
-  return {};
+  return {0, 1, 1};
 }
 
 // Narrows a tile to its split's share of the blocks of keys.

@@ -40,9 +40,8 @@ struct Warp {
   DEVICE float total(int strip, int half) const { return ROW_SUM ? row_sums[strip][2 * half] : exact_total(strip, half); }
   DEVICE float exact_total(int strip, int half) const { return VECTOR_SUM ? quad_sum(softmax[strip].sum[half]) : 0; }
 
+  // After load_queries().
   DEVICE void attend() {
-    load_queries(p, tile, shared);
-    commit_copies();
     KeyLoader loader(p, tile, shared);
     if constexpr (STAGES == 1) loader.load_keys(0), commit_copies();
     NO_UNROLL for (int stage = 0; stage < STAGES - 1; ++stage)

@@ -51,6 +51,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) tensorized_porta
   extern __shared__ __align__(128) char memory[];
   const Tile tile = PACKED ? packed_tile(p) : dense_tile(p);
   if (tile.rows <= 0) return;
+  load_queries(p, tile, shared_address(memory));
   Warp warp{p, tile, shared_address(memory)};
   warp.attend();
   UNROLL for (int strip = 0; strip < STRIPS; ++strip)

@@ -37,12 +37,14 @@ DEVICE void load_queries(const Params& p, const Tile& tile, u32 shared) {
     if (TILE_ROWS % PASS_ROWS == 0 || index < TILE_ROWS)
       copy_row(p, shared + chunk_offset(index, copied_chunk()), Q_PANEL_BYTES, from, index < tile.rows);
   }
+  commit_copies();
 }
 
 // Walks through a tile's blocks of keys, from the last to the first. Keys outside the tile's become zeros, unread:
 // a cache may hold NaN there, which a weight of zero would not hide.
 struct KeyLoader {
   static constexpr int PASSES = BLOCK_KEYS / PASS_ROWS;
+  static constexpr int LOOKUPS = BLOCK_IN_PAGE ? 1 : PASSES;
   static_assert(BLOCK_KEYS % PASS_ROWS == 0);
 
   const Params& p;
@@ -50,7 +52,7 @@ struct KeyLoader {
   const char *k, *v;
   const int* table;
   int key, first_key, end_key;  // places in the cache; `key` is this thread's first of the block
-  int pages[PASSES];            // looked up a block ahead, so that no copy waits for the table
+  int pages[LOOKUPS];           // looked up a block ahead, so that no copy waits for the table
 
   DEVICE KeyLoader(const Params& p, const Tile& tile, u32 shared)
       : p(p), to(shared + chunk_offset(copied_row(), copied_chunk())) {
@@ -70,19 +72,23 @@ struct KeyLoader {
   DEVICE void advance() {
     key -= BLOCK_KEYS;
     if constexpr (PAGED) {
-      UNROLL for (int pass = 0; pass < PASSES; ++pass)
+      UNROLL for (int pass = 0; pass < LOOKUPS; ++pass)
         pages[pass] = is_wanted(pass) ? __ldg(table + page_of(p, key + pass * PASS_ROWS)) : 0;
     } else {
       k -= BLOCK_KEYS * p.k_strides.row, v -= BLOCK_KEYS * p.v_strides.row;
     }
   }
 
+  DEVICE i64 in_pages(int pass, const Strides& strides) const {
+    const u32 place = key + pass * PASS_ROWS, slot = place - page_of(p, place) * p.page_size;
+    return min(u32(pages[pass]), u32(p.cache_entries - 1)) * strides.batch + slot * strides.row;
+  }
+
   DEVICE void load(u32 offset, const char* origin, const Strides& strides) const {
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
-      const char* from = origin + pass * PASS_ROWS * strides.row;
-      if constexpr (PAGED)
-        from = origin + u32(clamp(pages[pass], 0, p.cache_entries - 1)) * strides.batch +
-               (key + pass * PASS_ROWS - page_of(p, key + pass * PASS_ROWS) * p.page_size) * strides.row;
+      const int lookup = pass % LOOKUPS;
+      const char* from = PAGED ? origin + in_pages(lookup, strides) + (pass - lookup) * PASS_ROWS * strides.row
+                               : origin + pass * PASS_ROWS * strides.row;
       copy_row(p, to + offset + pass * PASS_ROWS * ROW_BYTES, KV_PANEL_BYTES, from, is_wanted(pass));
     }
   }
