@@ -63,6 +63,15 @@ def test_a_channel_of_outliers_is_spread():
 
 
 @hopper
+def test_the_widest_gap_between_scores_does_not_overflow():
+    """One channel becomes 128 equal ones, each at the top of its range."""
+    q, k, v = inputs(1, 128, dim=128)
+    q, k = torch.zeros_like(q), torch.zeros_like(k)
+    q[..., 0], k[:, ::2, :, 0], k[:, 1::2, :, 0] = 1.75, 1.75, -1.75
+    assert relative_error(attention_fp8(q, k, v), exact(q, k, v)[0]) < 0.1
+
+
+@hopper
 def test_a_long_sum_of_one_sign_does_not_stall():
     q, k, v = inputs(1, 64, 2**17, heads=1, dim=128)
     v = v.abs() + 1

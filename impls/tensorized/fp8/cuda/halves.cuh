@@ -2,11 +2,11 @@
 #pragma once
 #include "ptx.cuh"
 
-#define ON_HALVES(name, instruction)                         \
-  DEVICE u32 name(u32 a, u32 b) {                            \
-    u32 y;                                                   \
+#define ON_HALVES(name, instruction)                            \
+  DEVICE u32 name(u32 a, u32 b) {                               \
+    u32 y;                                                      \
     asm(instruction " %0, %1, %2;" : "=r"(y) : "r"(a), "r"(b)); \
-    return y;                                                \
+    return y;                                                   \
   }
 ON_HALVES(add_halves, "add.rn.f16x2")
 ON_HALVES(subtract_halves, "sub.rn.f16x2")

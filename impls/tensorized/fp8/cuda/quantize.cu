@@ -7,8 +7,8 @@
 constexpr int THREADS = 4 * BLOCK_ROWS;
 constexpr int HELD = 32;  // channels per thread
 
-// V fills e4m3's range. Q and K stay lower, so that a score fits fp16: 128 * 3.5 * 112 is 50,176.
-constexpr int Q_POWER = 1, K_POWER = 6, V_POWER = 8;
+// V fills e4m3's range. Q and K stay lower, so that the gap between two scores fits fp16: 2 * 128 * 3.5 * 56.
+constexpr int Q_POWER = 1, K_POWER = 5, V_POWER = 8;
 
 // Mirrored by quantize.py. Strides are in bytes.
 struct Source {
@@ -104,8 +104,8 @@ DEVICE float narrow(const float (&x)[HELD], float largest, int power, u32 (&byte
 
 // The order of channels is free, as long as Q and K agree.
 DEVICE void store_row(char (&row)[128], const u32 (&bytes)[HELD / 4]) {
-  UNROLL for (int i = 0; i < 2; ++i)
-    reinterpret_cast<uint4*>(row)[(4 * i + lane() % 4) ^ lane() / 4] = {bytes[4 * i], bytes[4 * i + 1], bytes[4 * i + 2], bytes[4 * i + 3]};
+  UNROLL for (int i = 0; i < HELD / 4; i += 4)
+    reinterpret_cast<uint4*>(row)[(i + lane() % 4) ^ lane() / 4] = {bytes[i], bytes[i + 1], bytes[i + 2], bytes[i + 3]};
 }
 
 DEVICE void store_transposed(KeyBlock& block, const u32 (&bytes)[HELD / 4]) {

@@ -9,7 +9,7 @@
 #pragma once
 #include "halves.cuh"
 
-constexpr int TOP_BYTE = 126;                            // 448
+constexpr int TOP_BYTE = 126;                              // 448
 constexpr float TOP_POWER = TOP_BYTE / 8.f - 7 + 0.0573f;  // with the mean of a byte's excess
 constexpr bool VECTOR_SUM = !ROW_SUM;
 
