@@ -17,6 +17,9 @@ def command(
     baseline: Annotated[
         Path | None, Option(help="An earlier run. Only new failures and lost coverage then count as findings.")
     ] = None,
+    workers: Annotated[
+        int | None, Option(min=1, max=16, help="Processes that share the cases. By default up to 4 on a GPU, else 1.")
+    ] = None,
     run: RunFlags,
     kernel: KernelFlags,
 ) -> None:
@@ -36,7 +39,7 @@ def command(
     folder = run.out or new_folder("verify", spec.name)
     try:
         with show_progress() as observer:
-            outcome = verify(spec, folder, run.settings(observer), dtypes, earlier)
+            outcome = verify(spec, folder, run.settings(observer), dtypes, earlier, workers)
     except KeyboardInterrupt:
         if (folder / LOG_NAME).is_file():
             print(printable(f"Interrupted. {folder} keeps what is done; attnbench report shows it."), file=sys.stderr)

@@ -44,6 +44,33 @@ class Runner:
             self.worker.stop()
         return result.but(impl=name)
 
+    def begin(self, case: Case) -> None:
+        """The first half of a check, for a case that the kernel can take."""
+        self.worker.submit(_CHECK, self.spec, case, False, True)
+
+    def collect(self) -> Result | None:
+        """The second half. None if the worker was killed from outside, or couldn't load the kernel."""
+        try:
+            result: Result = self.worker.answer()
+        except WorkerLost as lost:
+            return None if lost.killed else lost.result(self.info.name)
+        except UsageError:
+            return None
+        return result.but(impl=self.info.name)
+
+
+@contextmanager
+def more_runners(first: Runner, count: int) -> Iterator[list[Runner]]:
+    """For the same kernel. They start at once, and load it with their first case."""
+    with ExitStack() as stack:
+        runners = []
+        for _ in range(count):
+            worker = Worker(first.worker.device, timeout_s=first.worker.timeout_s, python=first.worker.python)
+            runners.append(Runner(first.spec, stack.enter_context(worker)))
+            runners[-1].info = first.info
+            worker.start()
+        yield runners
+
 
 @contextmanager
 def open_runners(

@@ -16,9 +16,10 @@ from attnbench.suites.runs import Settings, exit_status, start_record
 from attnbench.suites.verify import findings
 from attnbench.suites.verify.attempts import Attempts, GaveUp, Step
 from attnbench.suites.verify.baseline import Baseline, compare
+from attnbench.suites.verify.crew import Crew, usual_workers
 from attnbench.suites.verify.factors import dtypes_for
 from attnbench.suites.verify.session import Session
-from attnbench.worker.runner import Runner, environment_of, open_runners
+from attnbench.worker.runner import Runner, environment_of, more_runners, open_runners
 
 _SAVED_FAILURES = 5
 
@@ -33,7 +34,12 @@ class Outcome:
 
 
 def verify(
-    spec: KernelSpec, folder: Path, settings: Settings, dtypes: Sequence[str] | None, baseline: Baseline | None
+    spec: KernelSpec,
+    folder: Path,
+    settings: Settings,
+    dtypes: Sequence[str] | None,
+    baseline: Baseline | None,
+    workers: int | None = None,
 ) -> Outcome:
     settings.observer.begin(f"Loading {spec.name}", None)
     with open_runners([spec], settings.device, timeout_s=settings.timeout_s) as (runner,):
@@ -46,7 +52,8 @@ def verify(
         with open_log(folder) as log:
             start = start_record("verify", settings, environment, [runner.info])
             log.append(start)
-            results = _check_all(runner, log, start, settings, dtypes, baseline)
+            with more_runners(runner, (workers or usual_workers(environment)) - 1) as others:
+                results = _check_all(runner, Crew(others), log, start, settings, dtypes, baseline)
             changes = compare(baseline, results, dtypes) if baseline else None
             for case in findings.worth_saving(results, changes.new if changes else results, _SAVED_FAILURES):
                 settings.observer.working_on(f"saving {case.label}")
@@ -61,17 +68,38 @@ def verify(
 
 
 def _check_all(
-    runner: Runner, log: Log, start: Start, settings: Settings, dtypes: Sequence[str] | None, baseline: Baseline | None
+    runner: Runner,
+    crew: Crew,
+    log: Log,
+    start: Start,
+    settings: Settings,
+    dtypes: Sequence[str] | None,
+    baseline: Baseline | None,
 ) -> dict[Case, Result]:
     observer = settings.observer
 
     def check(case: Case) -> Result:
         observer.working_on(case.label)
-        return runner.check(case, shares_device=is_far(case))
+        if (result := crew.result_of(case)) is not None:
+            return result
+        result = runner.check(case, shares_device=is_far(case))
+        if (result.status == "oom" or not runner.worker.running) and crew.at_work:
+            crew.dismiss()
+            if result.status == "oom":
+                return runner.check(case, shares_device=is_far(case))
+        return result
 
     attempts = Attempts(check, lost=lambda: not runner.worker.running)
     device_type = start.environment.device_type
-    session = Session(runner.info, device_type, dtypes, attempts, seed=settings.seed, observer=observer)
+    session = Session(
+        runner.info,
+        device_type,
+        dtypes,
+        attempts,
+        seed=settings.seed,
+        observer=observer,
+        foresee=crew.expect if crew.at_work else None,
+    )
 
     def steps() -> Iterator[Step]:
         yield from session.run()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from random import Random
 
 from attnbench.case import Case
+from attnbench.inputs.names import is_far
 from attnbench.observer import Observer
 from attnbench.records import FINDINGS, Result
 from attnbench.registry import KernelInfo
@@ -18,6 +19,8 @@ from attnbench.suites.verify.survey import Survey
 _STAND_INS = 5
 # Beyond this much work, it is likely the size of a row that cost a worker.
 _LARGE_WORK = 2e6
+# Up to this much, even a kernel that stores its scores takes little memory.
+_SHARING_WORK = 1e8
 
 
 class Session:
@@ -32,10 +35,12 @@ class Session:
         *,
         seed: int = 0,
         observer: Observer | None = None,
+        foresee: Callable[[list[Case]], object] | None = None,
     ) -> None:
+        """`foresee` is told of the coming cases that can share the device with others."""
         self._info, self._device_type, self._dtypes, self._seed = info, device_type, dtypes, seed
         self._attempts = check if isinstance(check, Attempts) else Attempts(check)
-        self._observer = observer or Observer()
+        self._observer, self._foresee = observer or Observer(), foresee
         # What was not run, and why.
         self.notes: list[str] = []
         self._dice = Random(0)
@@ -72,6 +77,11 @@ class Session:
     def _run_sections(self, sections: Sequence[Section]) -> Iterator[Step]:
         self._unrun.update({section.title: len(section.rows) for section in sections})
         self._observer.begin("Checking", self._unrun.total())
+        if self._foresee:
+            rows = (row for section in sections if not section.stops_at_failure for row in section.rows)
+            # The stream probe depends on timing.
+            cases = (self._case_of(row) for row in rows if work_of(row) <= _SHARING_WORK and row["probe"] != "stream")
+            self._foresee([case for case in cases if case not in self._attempts.results and not is_far(case)])
         postponed: list[tuple[Section, Row]] = []
         for section in sections:
             yield from self._run_section(section, postponed)

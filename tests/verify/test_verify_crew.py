@@ -1,0 +1,71 @@
+"""How the suite's cases are shared out, with stand-ins for the workers."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from attnbench.case import Case
+from attnbench.problem import Problem
+from attnbench.records import Result
+from attnbench.suites.verify.crew import Crew, usual_workers
+
+CASES = [Case(problem=Problem(batch=1, heads=1, seq_q=length, head_dim=8, dtype="bf16")) for length in range(1, 9)]
+
+
+class Hand:
+    """Gives each length its status. A crash costs it its worker."""
+
+    def __init__(self, statuses):
+        self.statuses, self.lengths, self.running = statuses, [], True
+        self.worker, self.info = self, SimpleNamespace(cannot_take=lambda case: None)
+
+    def begin(self, case):
+        self.lengths.append(case.problem.seq_q)
+
+    def collect(self):
+        status = self.statuses.get(self.lengths[-1], "ok")
+        self.running = status != "crashed"
+        return status and Result(impl="", status=status)
+
+    def stop(self):
+        self.running = False
+
+
+def shared_out(statuses, asked=CASES):
+    hands = [Hand(statuses), Hand(statuses)]
+    crew = Crew(hands)
+    crew.expect(CASES[:6])
+    found = [result and result.status for result in map(crew.result_of, asked)]
+    assert not crew.at_work
+    assert not any(hand.running for hand in hands)
+    return found, [hand.lengths for hand in hands]
+
+
+def test_cases_are_dealt_in_turn_and_the_rest_left_to_the_main_worker():
+    found, lengths = shared_out({1: "unsupported", 4: "wrong"})
+    assert found == ["unsupported", "ok", "ok", "wrong", "ok", "ok", None, None]
+    assert lengths == [[1, 3, 5], [2, 4, 6]]
+
+
+def test_a_case_that_is_asked_for_late_keeps_its_result():
+    assert shared_out({1: "wrong"}, CASES[5::-1])[0] == [*["ok"] * 5, "wrong"]
+
+
+@pytest.mark.parametrize(
+    ("statuses", "expected"),
+    [
+        ({3: "crashed"}, ["ok", "ok", "crashed"]),
+        ({3: "oom"}, ["ok", "ok"]),
+        ({3: None}, ["ok", "ok"]),
+        ({2: "crashed"}, ["ok"]),
+    ],
+    ids=["a crash counts", "sharing took the memory", "killed from outside", "the card takes no second process"],
+)
+def test_after_trouble_the_main_worker_goes_on_alone(statuses, expected):
+    assert shared_out(statuses)[0] == expected + [None] * (len(CASES) - len(expected))
+
+
+@pytest.mark.parametrize(("device_type", "gib", "workers"), [("cpu", 512, 1), ("cuda", 4, 1), ("cuda", 80, 4)])
+def test_only_a_large_gpu_is_shared(device_type, gib, workers, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16))
+    assert usual_workers(SimpleNamespace(device_type=device_type, memory_bytes=gib << 30)) == workers
