@@ -13,7 +13,7 @@ from attnbench.measure.figures import Ceilings, Regime
 from attnbench.measure.neighbours import neighbours_on
 from attnbench.measure.pacing import Pacing, survey
 from attnbench.records import Result
-from attnbench.registry import KernelInfo
+from attnbench.registry import KernelInfo, KernelSpec
 from attnbench.worker.handle import Worker, WorkerLost
 
 Entry = tuple[KernelInfo, Result]
@@ -27,17 +27,24 @@ class _Room:
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.uuid: str | None = None
-        self._opening = self._open = False
+        self._opening = self._open = self._imports = False
 
-    def start(self) -> None:
+    def start(self, specs: Sequence[KernelSpec] = ()) -> None:
         if not (self._open or self._opening):
-            self.worker.submit(f"{_TASKS}:open_timer")
-            self._opening = True
+            self.worker.submit(f"{_TASKS}:open_timer_for", specs)
+            self._opening, self._imports = True, bool(specs)
 
     def wait(self) -> None:
         if self._opening:
             self._opening = False
-            self.uuid, self._open = self.worker.answer(), True
+            try:
+                self.uuid, self._open = self.worker.answer(), True
+            except WorkerLost:
+                if not self._imports:
+                    raise
+                # A package that kills its process has cost its own worker too, and is reported from there.
+                self.start()
+                self.wait()
 
     def run(self, task: str, *arguments: Any) -> Any:
         self.start()
@@ -85,9 +92,10 @@ class Bench:
         for room in (self._shared, *self._rooms.values()):
             room.stop()
 
-    def start(self) -> None:
-        """Returns at once, so that the worker imports torch while others do."""
-        self._shared.start()
+    def start(self, specs: Sequence[KernelSpec] = ()) -> None:
+        """Returns at once, so that the worker imports torch, and the built-in ones of `specs`, while others do."""
+        # Other kernels may enter the shared worker only once they have passed.
+        self._shared.start([spec for spec in specs if spec.target.startswith("attnbench.impls.")])
 
     def set_apart(self, name: str, worker: Worker) -> None:
         """Time that kernel in `worker`, as under another Python. It still takes turns with the rest."""

@@ -1,5 +1,7 @@
 """What a `Bench` asks of a timing worker. A kernel's tasks answer with a `Result` when it fails."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,6 +35,20 @@ def open_timer(device: torch.device) -> str | None:
     square = torch.ones(64, 64, dtype=torch.float16, device=device, requires_grad=True)
     torch.addmm(square[0], square, square @ square).sum().backward()
     return uuid_of(device)
+
+
+def open_timer_for(device: torch.device, specs: Sequence[KernelSpec]) -> str | None:
+    """Also import these kernels' packages, which can take many seconds. A failure is left to their first case."""
+    for spec in specs:
+        attempt(partial(_import_packages, spec, device))
+    return open_timer(device)
+
+
+def _import_packages(spec: KernelSpec, device: torch.device) -> None:
+    kernel, history = load_isolated(spec)
+    if why_not := kernel.declaration.unavailable:
+        with kernel_stage(), isolated(history.settings):
+            why_not(device)
 
 
 def enter(device: torch.device, seat: int, spec: KernelSpec, case: Case, regime: Regime) -> Result | int:

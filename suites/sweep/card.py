@@ -67,7 +67,7 @@ class Card:
 @contextmanager
 def open_card(plan: DevicePlan, run: Run, settings: Settings, regime: Regime) -> Iterator[Card]:
     with Bench(plan.device, timeout_s=settings.timeout_s, regime=regime) as bench:
-        bench.start()
+        bench.start(plan.specs)
         with open_runners(plan.specs, plan.device, timeout_s=settings.timeout_s, beside_timer=True) as runners:
             if plan.named:
                 for runner in runners:

@@ -9,6 +9,7 @@ from attnbench.measure.bench import Bench
 from attnbench.measure.pacing import Tally, orders, survey
 from attnbench.records import Result
 from attnbench.registry import KernelInfo, resolve
+from attnbench.worker.handle import Worker, WorkerLost
 
 
 @pytest.fixture(scope="module")
@@ -77,3 +78,19 @@ def test_a_slow_kernel_leaves_the_turns_first():
         for seat in playing:
             tallies[seat].add([1.0], (0.001, 0.4)[seat])
     assert (len(quick.blocks), len(slow.blocks)) == (15, 3)
+
+
+def test_only_built_in_kernels_are_imported_before_they_pass(monkeypatch):
+    asked = []
+    monkeypatch.setattr(Worker, "submit", lambda self, task, specs: asked.append([spec.name for spec in specs]))
+    answers = iter([WorkerLost("crashed", "an import killed it"), None])
+
+    def answer(self):
+        if isinstance(found := next(answers), WorkerLost):
+            raise found
+
+    monkeypatch.setattr(Worker, "answer", answer)
+    with Bench("cpu", timeout_s=120) as own:
+        own.start([resolve("measure.meddlers:dies"), resolve("sdpa")])
+        assert not own.warnings()
+    assert asked == [["sdpa"], []]
