@@ -18,7 +18,7 @@ def command(
         Path | None, Option(help="An earlier run. Only new failures and lost coverage then count as findings.")
     ] = None,
     workers: Annotated[
-        int | None, Option(min=1, max=16, help="Processes that share the cases. By default up to 4 on a GPU, else 1.")
+        int | None, Option(min=1, max=16, help="Processes that share the cases. By default up to 4.")
     ] = None,
     run: RunFlags,
     kernel: KernelFlags,

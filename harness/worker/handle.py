@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -22,8 +22,6 @@ DEFAULT_TIMEOUT_S = 120.0
 # Our own code, such as the oracle on a long case, gets far longer than a kernel.
 _HARNESS_TIMEOUT_S = 3600.0
 _POLL_S = 0.2
-# By default OpenMP's threads spin for milliseconds after their last work, on cores that the timed calls need.
-_BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000"}
 
 
 class WorkerLost(Exception):
@@ -50,11 +48,11 @@ class Worker:
         *,
         timeout_s: float = DEFAULT_TIMEOUT_S,
         python: str | None = None,
-        beside_timer: bool = False,
+        variables: Mapping[str, str] | None = None,
     ) -> None:
-        """`beside_timer`: another worker times kernels between this one's tasks."""
+        """`variables` are for its environment, unless the user has set them."""
         self.device, self.timeout_s, self.python = device, timeout_s, python or sys.executable
-        self._defaults = _BRIEF_SPIN if beside_timer else {}
+        self._defaults = variables or {}
         # Called with each file that a watched kernel loads, and its signature.
         self.on_source: Callable[[str, str], object] = lambda path, signature: None
         self._process: subprocess.Popen[bytes] | None = None
@@ -80,6 +78,7 @@ class Worker:
         stage_file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - closed below
         stage_file.write(bytes(STAGE_BYTES))
         self._stage = stage_in(stage_file.fileno())
+        self._oom_kills = _recent_oom_kills(int(time.monotonic()))
         descriptors = (theirs.fileno(), their_lifeline, stage_file.fileno())
         try:
             self._process = subprocess.Popen(
@@ -130,6 +129,10 @@ class Worker:
         self._oom_kills = _recent_oom_kills(int(time.monotonic()))
         self._output.truncate(0)
         self._stage.mark = 0
+        self.enqueue(task, *arguments)
+
+    def enqueue(self, task: str, *arguments: Any) -> None:
+        """Add a small task behind those that were submitted. `answer` gives their answers in order."""
         # If it has just died, `answer` finds out how.
         with suppress(OSError):
             self._connection.send((task, arguments))

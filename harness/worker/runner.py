@@ -13,6 +13,9 @@ from attnbench.worker.handle import DEFAULT_TIMEOUT_S, Worker, WorkerLost
 
 _CHECK = "attnbench.worker.tasks:check"
 _DESCRIBE = "attnbench.worker.tasks:describe"
+# By default OpenMP's threads spin for milliseconds after their last work, on cores that the timed calls need.
+_BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000"}
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Runner:
@@ -45,11 +48,11 @@ class Runner:
         return result.but(impl=name)
 
     def begin(self, case: Case) -> None:
-        """The first half of a check, for a case that the kernel can take."""
-        self.worker.submit(_CHECK, self.spec, case, False, True)
+        """Queue a case that the kernel can take, in a worker that has been started."""
+        self.worker.enqueue(_CHECK, self.spec, case, False, True)
 
     def collect(self) -> Result | None:
-        """The second half. None if the worker was killed from outside, or couldn't load the kernel."""
+        """The oldest queued case's result. None if the worker was killed from outside, or couldn't load the kernel."""
         try:
             result: Result = self.worker.answer()
         except WorkerLost as lost:
@@ -61,11 +64,11 @@ class Runner:
 
 @contextmanager
 def more_runners(first: Runner, count: int) -> Iterator[list[Runner]]:
-    """For the same kernel. They start at once, and load it with their first case."""
+    """For the same kernel. They start at once, share the cores, and load it with their first case."""
     with ExitStack() as stack:
-        runners = []
+        runners, model = [], first.worker
         for _ in range(count):
-            worker = Worker(first.worker.device, timeout_s=first.worker.timeout_s, python=first.worker.python)
+            worker = Worker(model.device, timeout_s=model.timeout_s, python=model.python, variables=_ONE_THREAD)
             runners.append(Runner(first.spec, stack.enter_context(worker)))
             runners[-1].info = first.info
             worker.start()
@@ -81,11 +84,14 @@ def open_runners(
     python: str | None = None,
     beside_timer: bool = False,
 ) -> Iterator[list[Runner]]:
-    """Load the kernels side by side. Each runner's `info` is filled in, with a name that no other has."""
+    """Load the kernels side by side. Each runner's `info` is filled in, with a name that no other has.
+
+    `beside_timer`: another worker times kernels between these workers' tasks.
+    """
     with ExitStack() as stack:
+        variables = _BRIEF_SPIN if beside_timer else None
         workers = [
-            stack.enter_context(Worker(device, timeout_s=timeout_s, python=python, beside_timer=beside_timer))
-            for _ in specs
+            stack.enter_context(Worker(device, timeout_s=timeout_s, python=python, variables=variables)) for _ in specs
         ]
         runners = [Runner(spec, worker) for spec, worker in zip(specs, workers, strict=True)]
         for runner in runners:

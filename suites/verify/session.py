@@ -78,9 +78,8 @@ class Session:
         self._unrun.update({section.title: len(section.rows) for section in sections})
         self._observer.begin("Checking", self._unrun.total())
         if self._foresee:
-            rows = (row for section in sections if not section.stops_at_failure for row in section.rows)
-            # The stream probe depends on timing.
-            cases = (self._case_of(row) for row in rows if work_of(row) <= _SHARING_WORK and row["probe"] != "stream")
+            rows = (row for section in sections for row in section.rows if self._may_share(section, row))
+            cases = map(self._case_of, rows)
             self._foresee([case for case in cases if case not in self._attempts.results and not is_far(case)])
         postponed: list[tuple[Section, Row]] = []
         for section in sections:
@@ -90,6 +89,13 @@ class Session:
             section, row = min(postponed, key=lambda entry: len(self._suspects(entry[1], self._deadly)))
             postponed.remove((section, row))
             yield from self._run_row(section, row)
+
+    def _may_share(self, section: Section, row: Row) -> bool:
+        if self._device_type == "cpu":
+            # Large cases are timed to see whether the next would take too long, and a race needs every thread.
+            return not (section.grows or section.stops_at_failure or row["probe"] == "repeat")
+        # The stream probe depends on timing.
+        return work_of(row) <= _SHARING_WORK and not section.stops_at_failure and row["probe"] != "stream"
 
     def _run_section(self, section: Section, postponed: list[tuple[Section, Row]]) -> Iterator[Step]:
         declined: list[Row] = []

@@ -16,7 +16,7 @@ def attention(q, k, v, causal=False):
 FLAGS = "--device cpu --dtype bf16 --layout bhsd --lacks unequal,strides,value-dim,backward"
 
 
-def verify(folder, out, more="", declines="False", first_hidden="1"):
+def verify(folder, out, more="--workers 1", declines="False", first_hidden="1"):
     (folder / "mine.py").write_text(KERNEL.format(declines=declines, first_hidden=first_hidden))
     return attnbench(f"verify mine.py:attention --out {out} {FLAGS} {more}", folder)
 
@@ -30,13 +30,13 @@ def test_findings_are_saved_and_a_baseline_accepts_them(tmp_path):
     assert all(row["seq_q"] == "17" for row in rows(tmp_path / "first") if row["status"] == "wrong")
     assert 2 <= len(list((tmp_path / "first").glob("failures/*.json"))) <= 5
 
-    same = verify(tmp_path, "same", "--baseline first --workers 2", first_hidden=leak)
+    same = verify(tmp_path, "same", "--baseline first --workers 3", first_hidden=leak)
     assert same.returncode == 0, same.stdout
     assert "0 new failures, 0 cases of coverage lost" in same.stdout
     alone, shared = ([(row["case_id"], row["status"]) for row in rows(tmp_path / name)] for name in ("first", "same"))
     assert alone == shared
 
-    less = verify(tmp_path, "less", "--baseline first", first_hidden=leak, declines="causal")
+    less = verify(tmp_path, "less", "--baseline first --workers 1", first_hidden=leak, declines="causal")
     assert less.returncode == 1
     assert "Lost: " in less.stdout
 

@@ -17,13 +17,14 @@ class Hand:
 
     def __init__(self, statuses):
         self.statuses, self.lengths, self.running = statuses, [], True
+        self.queue = iter(self.lengths)
         self.worker, self.info = self, SimpleNamespace(cannot_take=lambda case: None)
 
     def begin(self, case):
         self.lengths.append(case.problem.seq_q)
 
     def collect(self):
-        status = self.statuses.get(self.lengths[-1], "ok")
+        status = self.statuses.get(next(self.queue), "ok")
         self.running = status != "crashed"
         return status and Result(impl="", status=status)
 
@@ -65,7 +66,7 @@ def test_after_trouble_the_main_worker_goes_on_alone(statuses, expected):
     assert shared_out(statuses)[0] == expected + [None] * (len(CASES) - len(expected))
 
 
-@pytest.mark.parametrize(("device_type", "gib", "workers"), [("cpu", 512, 1), ("cuda", 4, 1), ("cuda", 80, 4)])
-def test_only_a_large_gpu_is_shared(device_type, gib, workers, monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16))
-    assert usual_workers(SimpleNamespace(device_type=device_type, memory_bytes=gib << 30)) == workers
+@pytest.mark.parametrize(("cores", "gib", "workers"), [(1, 80, 1), (2, 80, 3), (16, 8, 1), (16, 80, 4)])
+def test_there_are_more_workers_only_where_there_is_room(cores, gib, workers, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores))
+    assert usual_workers(SimpleNamespace(memory_bytes=gib << 30)) == workers
