@@ -23,7 +23,7 @@ pytestmark = pytest.mark.stress
 
 
 def test_fifty_kills_lose_and_repeat_nothing(tmp_path):
-    lengths = range(8, 208)
+    lengths = range(8, 1008)
     command = f"sweep --impl naive --seq-len {','.join(map(str, lengths))} {TINY} --out run"
     log, moments = tmp_path / "run" / LOG_NAME, random.Random(0)
 
@@ -42,6 +42,7 @@ def test_fifty_kills_lose_and_repeat_nothing(tmp_path):
             workers = psutil.Process(sweep.pid).children(recursive=True)
             sweep.kill()
         wait_until(lambda: not any(map(alive, workers)), seconds=10)  # noqa: B023
+    assert len(read_run(log).groups) < len(lengths), "the last kills had nothing to interrupt"
     print(f"{len(read_run(log).groups)} of {len(lengths)} cases were done between the kills")
     assert attnbench(command, tmp_path).returncode == 0
     assert Counter(group.case.problem.seq_q for group in read_run(log).groups) == Counter(lengths)
