@@ -91,11 +91,13 @@ class Session:
             yield from self._run_row(section, row)
 
     def _may_share(self, section: Section, row: Row) -> bool:
+        if section.stops_at_failure:
+            return False
         if self._device_type == "cpu":
             # Large cases are timed to see whether the next would take too long, and a race needs every thread.
-            return not (section.grows or section.stops_at_failure or row["probe"] == "repeat")
+            return not section.grows and row["probe"] != "repeat"
         # The stream probe depends on timing.
-        return work_of(row) <= _SHARING_WORK and not section.stops_at_failure and row["probe"] != "stream"
+        return work_of(row) <= _SHARING_WORK and row["probe"] != "stream"
 
     def _run_section(self, section: Section, postponed: list[tuple[Section, Row]]) -> Iterator[Step]:
         declined: list[Row] = []
