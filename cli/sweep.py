@@ -1,6 +1,7 @@
 """`attnbench sweep`."""
 
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, get_args
 
@@ -37,7 +38,7 @@ def command(
     from attnbench.store import LOG_NAME, RUNS_FOLDER, read_run
     from attnbench.suites.sweep.job import SweepOptions, default_folder, sweep
     from attnbench.suites.sweep.longest import add_longest
-    from attnbench.suites.sweep.scout import scout
+    from attnbench.suites.sweep.scout import head_start, scout
 
     options = SweepOptions(
         regime=errors.one_of("regime", regime.lower(), get_args(Regime)), counters=counters, fresh=fresh
@@ -47,12 +48,16 @@ def command(
         raise spread.run_on_cluster(run, run.out or RUNS_FOLDER / f"sweep-{digest(sys.argv[1:], 8)}")
     folder: Path | None = None
     try:
-        with show_progress() as observer:
-            settings = run.settings(observer)
-            plans = scout(request, named, settings, spread.part())
+        with show_progress() as observer, ExitStack() as stack:
+            settings, part = run.settings(observer), spread.part()
             if dry_run:
-                print(printable("\n".join(plan.summary() for plan in plans)))
+                print(printable("\n".join(plan.summary() for plan in scout(request, named, settings, part))))
                 return
+            stack.enter_context(head_start(request, named))
+            # pandas takes seconds to import, and so does torch in the workers.
+            from attnbench.reports.present import present
+
+            plans = scout(request, named, settings, part)
             folder = run.out or default_folder(plans, options)
             stored, status = sweep(plans, folder, settings, options)
             if longest:
@@ -65,9 +70,6 @@ def command(
             write_files([read_run(folder)], folder)
             print(printable(f"Interrupted. {folder} keeps what is done; the same command resumes."), file=sys.stderr)
         raise Exit(errors.Exit.INTERRUPTED) from None
-
-    # pandas is slow to import, and a dry run or bad input should not wait for it.
-    from attnbench.reports.present import present
 
     present([stored], folder)
     if status == errors.Exit.USAGE:

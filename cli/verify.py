@@ -32,21 +32,23 @@ def command(
     from attnbench.suites.sweep.axes import parse_flag
     from attnbench.suites.verify.baseline import read_baseline
     from attnbench.suites.verify.job import verify
+    from attnbench.worker.process import spares
 
     spec = resolve(impl, kernel.overrides())
     dtypes = None if dtype is None else [str(name) for name in parse_flag("dtype", dtype)]
     earlier = None if baseline is None else read_baseline(baseline)
     folder = run.out or new_folder("verify", spec.name)
     try:
-        with show_progress() as observer:
-            outcome = verify(spec, folder, run.settings(observer), dtypes, earlier, workers)
+        with show_progress() as observer, spares([{}]):
+            settings = run.settings(observer)
+            # pandas takes seconds to import, and so does torch in the worker.
+            from attnbench.reports.present import present
+
+            outcome = verify(spec, folder, settings, dtypes, earlier, workers)
     except KeyboardInterrupt:
         if (folder / LOG_NAME).is_file():
             print(printable(f"Interrupted. {folder} keeps what is done; attnbench report shows it."), file=sys.stderr)
         raise Exit(errors.Exit.INTERRUPTED) from None
-
-    # pandas is slow to import, and bad input should not wait for it.
-    from attnbench.reports.present import present
 
     present([outcome.run], folder)
     if outcome.lines:

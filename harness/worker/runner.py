@@ -14,7 +14,7 @@ from attnbench.worker.handle import DEFAULT_TIMEOUT_S, Worker, WorkerLost
 _CHECK = "attnbench.worker.tasks:check"
 _DESCRIBE = "attnbench.worker.tasks:describe"
 # By default OpenMP's threads spin for milliseconds after their last work, on cores that the timed calls need.
-_BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000"}
+BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000"}
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -89,7 +89,7 @@ def open_runners(
     `beside_timer`: another worker times kernels between these workers' tasks.
     """
     with ExitStack() as stack:
-        variables = _BRIEF_SPIN if beside_timer else None
+        variables = BRIEF_SPIN if beside_timer else None
         workers = [
             stack.enter_context(Worker(device, timeout_s=timeout_s, python=python, variables=variables)) for _ in specs
         ]

@@ -14,6 +14,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+# In place of the device, for a process that is started before its job is known.
+TOLD_LATER = "?"
+
 
 def _die_with_parent(lifeline: int) -> None:
     if sys.platform == "linux":
@@ -52,6 +55,8 @@ def _serve(connection: Connection, stage_file: int, device_name: str | None) -> 
 
     stage.share_through(stage_file)
     sources.report_with(lambda path, signature: send("source", (path, signature)))
+    if device_name == TOLD_LATER:
+        device_name = connection.recv()
     while True:
         task, arguments = connection.recv()
         try:

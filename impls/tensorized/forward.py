@@ -1,7 +1,6 @@
 """From tensors to a launch of the Hopper kernel. What needs no address is decided once, in _plan."""
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from attnbench.impls.tensorized.launch import Launch
 from attnbench.impls.tensorized.layouts import addressable, is_addressable
-from attnbench.impls.tensorized.request import Call, Layout, layout_of, read_request
+from attnbench.impls.tensorized.request import Call, Layout, fill_unattended, layout_of, read_request
 from attnbench.impls.tensorized.tuning import choose_variant
 
 _NO_LAYOUTS: tuple[Layout | None, ...] = (None, None, None)
@@ -30,7 +29,7 @@ def _plan(tensorized: bool, *fields: Any) -> _Plan:
     call = Call(*fields)
     request = read_request(call)
     lse_shape = (*call.q[0][:-3], request.heads, request.seq_q) if request.return_lse else None
-    if 0 in (request.batch, request.heads, request.seq_q, request.seq_k):
+    if request.empty:
         return _Plan(lse_shape)
     if not all(map(is_addressable, (call.q, call.k, call.v))):
         return _Plan(lse_shape, copies=True)
@@ -64,7 +63,5 @@ def forward(
     if plan.launch:
         plan.launch(q_at, k_at, v_at, out.data_ptr(), 0 if lse is None else lse.data_ptr(), *extra_addresses)
     else:
-        out.zero_()
-        if lse is not None:
-            lse.fill_(-math.inf)
+        fill_unattended(out, lse)
     return out if lse is None else (out, lse)

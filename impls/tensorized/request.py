@@ -55,9 +55,21 @@ class Request:
     return_lse: bool = False
 
     @property
+    def empty(self) -> bool:
+        """Whether there is no query or no key, and so nothing to launch."""
+        return 0 in (self.batch, self.heads, self.seq_q, self.seq_k)
+
+    @property
     def factors(self) -> tuple[float, float]:
         """The scale and the cap as kernels take them: in log2 units, but under a cap the scale is tanh's."""
         return self.scale / self.softcap if self.softcap else self.scale * _LOG2_E, self.softcap * _LOG2_E
+
+
+def fill_unattended(out: torch.Tensor, lse: torch.Tensor | None) -> None:
+    """The results of an empty request."""
+    out.zero_()
+    if lse is not None:
+        lse.fill_(-math.inf)
 
 
 def check_inputs(*layouts: Layout, packed: bool) -> None:

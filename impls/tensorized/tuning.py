@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
+from attnbench.impls.tensorized.features import Features
 from attnbench.impls.tensorized.request import OPEN, Request
 from attnbench.impls.tensorized.variant import Variant
 
@@ -32,7 +33,7 @@ def _fitted(variant: Variant) -> Variant:
     return replace(variant, q_register_steps=0) if crowded else variant
 
 
-_FEATURES = ("bf16", "row_sum", "write_lse", "packed", "left_window", "softcap", "alibi", "any_scale")
+_FEATURES = ("row_sum", *(field.name for field in fields(Features)))
 
 
 def _with_features(tiling: Variant, present: Iterable[str]) -> Variant:

@@ -19,6 +19,7 @@ from attnbench.suites.sweep.counting import with_counters
 from attnbench.suites.sweep.lanes import merged
 from attnbench.suites.sweep.resume import finished_groups
 from attnbench.suites.sweep.scout import DevicePlan
+from attnbench.worker.process import dismiss_spares
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,7 @@ def sweep(plans: Sequence[DevicePlan], folder: Path, settings: Settings, options
         for plan in plans:
             card = stack.enter_context(open_card(plan, log.run, settings, options.regime))
             models.setdefault(plan.environment.device, _Model()).cards.append((card, _start(card, log, settings)))
+        dismiss_spares()
         for model in models.values():
             _sort_out(model, log, options)
         if kept := sum(len(model.groups) for model in models.values()):

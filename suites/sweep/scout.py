@@ -1,6 +1,7 @@
 """What each device will run: its cases, and the kernels that can run there."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from attnbench.case import Case
@@ -9,7 +10,8 @@ from attnbench.registry import KernelInfo, KernelSpec, registered, resolve
 from attnbench.suites.runs import Settings
 from attnbench.suites.sweep.grid import Request, bytes_needed, plan
 from attnbench.worker.handle import Worker
-from attnbench.worker.runner import describe, environments
+from attnbench.worker.process import spares
+from attnbench.worker.runner import BRIEF_SPIN, describe, environments
 
 # By kind of device, the kernels that would take up most of a sweep unless they are asked for.
 _COMPILES = {"flex": "compiles for seconds on every case"}
@@ -38,6 +40,11 @@ class DevicePlan:
                 *(f"Left out {info.name}: {info.unavailable}" for info in self.absent),
             ]
         )
+
+
+def head_start(request: Request, named: Sequence[KernelSpec]) -> AbstractContextManager[None]:
+    """Lets the scout, the timing worker and the kernels' workers import torch at once, not one after another."""
+    return spares([{}, {}, *[BRIEF_SPIN] * len(named or request.suite.impls or registered())])
 
 
 def scout(

@@ -1,6 +1,5 @@
 """More workers, which check the suite's small cases ahead of the main one. Such a case keeps only one core busy."""
 
-import os
 from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import cycle
@@ -8,6 +7,7 @@ from itertools import cycle
 from attnbench.case import Case
 from attnbench.records import Environment, Result
 from attnbench.suites.verify.attempts import returned
+from attnbench.worker.process import usable_cores
 from attnbench.worker.runner import Runner
 
 _USUAL_WORKERS = 4
@@ -19,8 +19,7 @@ _QUEUED_EACH = 16
 
 def usual_workers(environment: Environment) -> int:
     """With the main one, which mostly waits while the others work."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = min(_USUAL_WORKERS, cores + 1, environment.memory_bytes // _BYTES_EACH)
+    workers = min(_USUAL_WORKERS, usable_cores() + 1, environment.memory_bytes // _BYTES_EACH)
     return workers if workers > 2 else 1
 
 

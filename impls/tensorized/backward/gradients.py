@@ -19,7 +19,7 @@ def _plan(deterministic: bool, dout: Layout, *fields: Any) -> Launches | None:
     call = Call(*fields)
     request = read_request(call)
     require_hopper(call.q[3], "backward pass")
-    if 0 in (request.batch, request.heads, request.seq_q, request.seq_k):
+    if request.empty:
         return None
     return Launches(call, dout, request, choose_passes(request, deterministic=deterministic))
 

@@ -1,7 +1,6 @@
 """The entry point of the FP8 kernel."""
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from attnbench.impls.tensorized.fp8.quantize import Quantized, quantize_fp8
 from attnbench.impls.tensorized.fp8.tuning import choose_variant
 from attnbench.impls.tensorized.launch import Launch
-from attnbench.impls.tensorized.request import Call, layout_of, read_request
+from attnbench.impls.tensorized.request import Call, fill_unattended, layout_of, read_request
 
 
 @functools.lru_cache(maxsize=1024)
@@ -18,7 +17,7 @@ def _plan(*fields: Any) -> Launch | None:
     """None if there is no query or no key."""
     call = Call(*fields)
     request = read_request(call)
-    if 0 in (request.batch, request.heads, request.seq_q, request.seq_k):
+    if request.empty:
         return None
     return Launch(call, request, choose_variant(request))
 
@@ -60,7 +59,5 @@ def attention_fp8(
         tensors = (*(each.blocks for each in inputs), out, lse, slopes, None, None)
         launch(*(0 if tensor is None else tensor.data_ptr() for tensor in tensors))
     else:
-        out.zero_()
-        if lse is not None:
-            lse.fill_(-math.inf)
+        fill_unattended(out, lse)
     return out if lse is None else (out, lse)

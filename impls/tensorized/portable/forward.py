@@ -1,7 +1,6 @@
 """From tensors to a launch of a kernel on mma.sync. What needs no address is decided once, in _plan."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from attnbench.impls.tensorized.portable.append import append
 from attnbench.impls.tensorized.portable.card import Card, card_of
 from attnbench.impls.tensorized.portable.job import Cache, Job, read_job
 from attnbench.impls.tensorized.portable.launch import Grid, Launch
-from attnbench.impls.tensorized.request import Call, layout_of
+from attnbench.impls.tensorized.request import Call, fill_unattended, layout_of
 
 Options = tuple[float | None, bool, tuple[int, ...], float, bool]
 """The last fields of a Call."""
@@ -35,7 +34,7 @@ def _plan(choose: Chooser, settings: tuple[bool, int, int], options: Options, *l
     job = read_job(call, Cache(*layouts[6:]), appended=appended, num_splits=num_splits, tensorized=tensorized)
     request, device = job.request, call.q[3]
     card = card_of(device)
-    if 0 in (request.batch, request.heads, request.seq_q, request.seq_k):
+    if request.empty:
         return _Plan(job)
     return _Plan(job, Launch(job, choose(job, card), device), not all(map(has_aligned_rows, layouts[:3])))
 
@@ -71,7 +70,5 @@ def forward(
     if launch:
         launch([0 if tensor is None else tensor.data_ptr() for tensor in (q, k, v, out, lse, *extras)])
     else:
-        out.zero_()
-        if lse is not None:
-            lse.fill_(-math.inf)
+        fill_unattended(out, lse)
     return out if lse is None else (out, lse)

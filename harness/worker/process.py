@@ -1,0 +1,115 @@
+"""A worker's process and its channels. It can be started before its job is known. Loads no torch."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Pipe
+
+from attnbench.errors import UsageError
+from attnbench.failures import DETAIL_LIMIT
+from attnbench.worker.serve import TOLD_LATER
+from attnbench.worker.stage import STAGE_BYTES, stage_in
+
+# For a process's environment, unless the user has set them.
+Variables = Mapping[str, str]
+
+
+class Process:
+    def __init__(self, python: str, variables: Variables, device: str | None) -> None:
+        """Returns at once, so that several can import torch side by side."""
+        self.python, self.variables = python, variables
+        self.connection, theirs = Pipe()
+        # Never written to: the worker ends itself when this closes, even if we are killed.
+        their_lifeline, self._lifeline = os.pipe()
+        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed in stop
+        stage_file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - closed below
+        stage_file.write(bytes(STAGE_BYTES))
+        self.stage = stage_in(stage_file.fileno())
+        descriptors = (theirs.fileno(), their_lifeline, stage_file.fileno())
+        try:
+            self._child = subprocess.Popen(
+                [python, "-P", "-u", "-m", "attnbench.worker.serve", *map(str, descriptors), device or ""],
+                pass_fds=descriptors,
+                env={**variables, **os.environ},
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._close()
+            raise UsageError(f"Can't start {python}: {error.strerror}.") from None
+        finally:
+            theirs.close()
+            stage_file.close()
+            os.close(their_lifeline)
+
+    @property
+    def alive(self) -> bool:
+        return self._child.poll() is None
+
+    def exit_code(self) -> int | None:
+        """Of one that is dying. None if it lives on."""
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(5)
+        return self._child.returncode
+
+    def forget_output(self) -> None:
+        self._output.truncate(0)
+
+    def last_words(self) -> str:
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - DETAIL_LIMIT))
+        return self._output.read(DETAIL_LIMIT).decode(errors="replace")
+
+    def stop(self) -> None:
+        # The whole group, since a kernel may have started a compiler.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._child.pid, signal.SIGKILL)
+        self._child.wait()
+        self._close()
+
+    def _close(self) -> None:
+        self.connection.close()
+        self._output.close()
+        os.close(self._lifeline)
+
+
+_spares: list[Process] = []
+_taking = threading.Lock()
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def spares(wanted: Sequence[Variables]) -> Iterator[None]:
+    """Start processes for coming workers, the first ones first, while cores are idle. They touch no device yet."""
+    try:
+        _spares.extend(Process(sys.executable, variables, TOLD_LATER) for variables in wanted[: usable_cores() - 1])
+        yield
+    finally:
+        dismiss_spares()
+
+
+def dismiss_spares() -> None:
+    with _taking:
+        while _spares:
+            _spares.pop().stop()
+
+
+def spare_or_new(python: str, variables: Variables, device: str | None) -> Process:
+    with _taking:
+        for spare in _spares:
+            if (spare.python, spare.variables) == (python, variables) and spare.alive:
+                _spares.remove(spare)
+                # If it has just died, its first task finds out how.
+                with suppress(OSError):
+                    spare.connection.send(device)
+                return spare
+    return Process(python, variables, device)
