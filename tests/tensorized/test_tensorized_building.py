@@ -129,10 +129,10 @@ def test_the_check_finds_spills_and_serialised_products():
     assert "serialized" in found
 
 
-@pytest.mark.parametrize("page_size", [1, 2, 3, 7, 16, 48, 255, 256, 257, 4096, 2**29 - 1])
-def test_a_keys_page_is_found_by_multiplying(page_size):
-    factor, shift = divider(page_size)
-    last = (2**30 - 1) // page_size * page_size
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 16, 48, 255, 256, 257, 4096, 2**29 - 1, 2**30 + 1, 2**31 - 1])
+def test_a_divider_is_exact(divisor):
+    factor, shift = divider(divisor)
+    last = (2**31 - 1) // divisor * divisor
     assert factor < 2**32
-    for key in (0, page_size - 1, page_size, last - 1, last, 2**30 - 1):
-        assert key * factor >> shift == key // page_size
+    for key in (0, divisor - 1, divisor, last - 1, last, 2**31 - 1):
+        assert key * factor >> shift == key // divisor

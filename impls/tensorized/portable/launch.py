@@ -13,7 +13,7 @@ from attnbench.impls.tensorized.portable.variant import Variant
 
 # Params in cuda/tile.cuh.
 _POINTERS = struct.Struct("14Q")
-_SCALARS = struct.Struct("9q12i2I4i2f")
+_SCALARS = struct.Struct("9q12i2I4i2f8I")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +28,8 @@ class Grid:
 
 
 def divider(divisor: int) -> tuple[int, int]:
-    """A 32-bit factor and a shift that divide any number under 2^30 exactly."""
-    shift = 30 + (divisor - 1).bit_length()
+    """A 32-bit factor and a shift that divide any number under 2^31 exactly."""
+    shift = 31 + (divisor - 1).bit_length()
     return -(-(2**shift) // divisor), shift
 
 
@@ -40,7 +40,10 @@ class Launch:
         sizes = (r.batch, r.kv_heads, job.group, r.head_dim, r.seq_q, r.seq_k, r.left, r.right, r.slopes_per_batch)
         cache = (job.cache_entries, job.page_size, job.table_width, *divider(job.page_size or 1), job.appended)
         order = (grid.section, grid.most_splits, grid.wanted_blocks)
-        self._scalars = _SCALARS.pack(*job.strides, *sizes, *cache, *order, *r.factors)
+        row_tiles = -(-job.rows // grid.variant.tile_rows)
+        divisors = (job.group, row_tiles, row_tiles * r.kv_heads, grid.most_splits)
+        dividers = [field for divisor in divisors for field in divider(divisor)]
+        self._scalars = _SCALARS.pack(*job.strides, *sizes, *cache, *order, *r.factors, *dividers)
 
     def __call__(self, addresses: Sequence[int]) -> None:
         """Takes the first twelve pointers of Params, 0 for what is absent."""

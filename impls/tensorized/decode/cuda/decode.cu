@@ -33,18 +33,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) tensorized_decod
 
   // Neighbouring blocks take the same keys, for all tiles of rows and all heads: those lie together in memory.
   const int rows = p.seq_q * p.group, row_tiles = divide_up(rows, TILE_ROWS), tiles = row_tiles * p.kv_heads;
-  const int tile_number = blockIdx.x % tiles, kv_head = tile_number / row_tiles, row_tile = tile_number % row_tiles;
-  Split split = find_split(p, blockIdx.x / tiles, tiles);
+  const int split_number = p.by_tiles(blockIdx.x), tile_number = blockIdx.x - split_number * tiles;
+  const int kv_head = p.by_row_tiles(tile_number), row_tile = tile_number - kv_head * row_tiles;
+  Split split = find_split(p, split_number, tiles);
   load_queries(p, Tile(p, Sequence{split.batch, 0, p.seq_q}, kv_head, row_tile), shared);
 
   split.count = useful_splits(seen_keys(p, split.batch), split.count);
   if (split.index >= split.count) return await_copies<0>();
   Tile tile(p, Sequence::at(p, split.batch), kv_head, row_tile);
-  narrow(tile, split);
+  narrow(p, tile, split);
 
-  // The merge would wait for these at the very end.
-  const i64 block_quads = min(rows, TILE_ROWS) * PART_QUADS;
-  float4* own_parts = p.parts + blockIdx.x * block_quads;
+  // A row's parts from all splits lie side by side. The merge would wait for these addresses at the very end.
+  const u32 row_quads = p.by_tiles(gridDim.x) * PART_QUADS;
+  float4* own_parts = p.parts + u64(tile_number * min(rows, TILE_ROWS)) * row_quads + split_number * PART_QUADS;
   u32* arrivals = p.arrivals + split.batch * tiles + tile_number;
   prefetch_if(threadIdx.x < 2 && split.count > 1, threadIdx.x ? static_cast<void*>(arrivals) : own_parts);
 
@@ -56,18 +57,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) tensorized_decod
   store_parts(warp, warp_parts);
   __syncthreads();
 
-  NO_UNROLL for (int i = threadIdx.x; i < tile.rows * QUADS; i += THREADS) {
-    const int index = i / QUADS, quad = i % QUADS;
-    const Part part = merge<KEY_WARPS>(warp_parts + index * PART_QUADS, quad, KEY_WARPS, TILE_ROWS * PART_QUADS, softmax_scale(p));
+  NO_UNROLL for (u32 i = threadIdx.x; i < tile.rows * QUADS; i += THREADS) {
+    const u32 index = i / QUADS, quad = i % QUADS;
+    const Part part = merge<KEY_WARPS, TILE_ROWS * PART_QUADS>(warp_parts + index * PART_QUADS, quad, KEY_WARPS, softmax_scale(p));
     if (split.count == 1) write_result(p, tile, index, quad, part);
-    else part.store(own_parts + index * PART_QUADS, quad);
+    else part.store(own_parts + u64(index) * row_quads, quad);
   }
   if (split.count == 1 || !arrives_last(arrivals, split.count)) return;
 
-  const i64 stride = tiles * block_quads;
-  NO_UNROLL for (int i = threadIdx.x; i < tile.rows * QUADS; i += THREADS) {
-    const int index = i / QUADS, quad = i % QUADS;
-    const float4* first = own_parts - split.index * stride + index * PART_QUADS;
-    write_result(p, tile, index, quad, merge<16>(first, quad, split.count, stride, softmax_scale(p)));
+  NO_UNROLL for (u32 i = threadIdx.x; i < tile.rows * QUADS; i += THREADS) {
+    const u32 index = i / QUADS, quad = i % QUADS;
+    const float4* first = own_parts + u64(index) * row_quads - split.index * PART_QUADS;
+    write_result(p, tile, index, quad, merge<16, PART_QUADS>(first, quad, split.count, softmax_scale(p)));
   }
 }

@@ -12,7 +12,7 @@ struct Part {
   float4 output;
   float peak, total, exact_total;
 
-  static DEVICE Part load(const float4* row, int quad) {
+  static DEVICE Part load(const float4* row, u32 quad) {
     const float4 sums = row[QUADS];
     return {row[quad], sums.x, sums.y, sums.z};
   }
@@ -22,24 +22,22 @@ struct Part {
     if (quad == 0) row[QUADS] = {peak, total, exact_total, 0};
   }
 
-  // The other's peak must be no higher.
+  // The other's peak must be no higher. Equal infinities differ by NaN, which fminf drops.
   DEVICE void add(const Part& other, float scale) {
-    const float factor = other.peak == peak ? 1 : exp2_unit((other.peak - peak) * scale);
+    const float factor = exp2_unit(fminf((other.peak - peak) * scale, 0));
     output.x += other.output.x * factor, output.y += other.output.y * factor;
     output.z += other.output.z * factor, output.w += other.output.w * factor;
     total += other.total * factor, exact_total += other.exact_total * factor;
   }
 };
 
-// Joins `count` parts that lie `stride` apart, in a fixed order. BATCH of them are loaded at a time.
-template <int BATCH>
-DEVICE Part merge(const float4* row, int quad, int count, i64 stride, float scale) {
+// Joins `count` parts that lie STRIDE apart, in a fixed order. BATCH of them are loaded at a time.
+template <int BATCH, int STRIDE>
+DEVICE Part merge(const float4* row, u32 quad, int count, float scale) {
   Part merged{{}, -INF};
-  NO_UNROLL for (int first = 0; first < count; first += BATCH) {
+  NO_UNROLL for (int left = count; left > 0; left -= BATCH, row += BATCH * STRIDE) {
     Part parts[BATCH], next{{}, merged.peak};
-    UNROLL for (int i = 0; i < BATCH; ++i) {
-      parts[i] = first + i < count ? Part::load(row + (first + i) * stride, quad) : Part{{}, -INF};
-    }
+    UNROLL for (int i = 0; i < BATCH; ++i) parts[i] = i < left ? Part::load(row + i * STRIDE, quad) : Part{{}, -INF};
     UNROLL for (int i = 0; i < BATCH; ++i) next.peak = fmaxf(next.peak, parts[i].peak);
     next.add(merged, scale);
     UNROLL for (int i = 0; i < BATCH; ++i) next.add(parts[i], scale);

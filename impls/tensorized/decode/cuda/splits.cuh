@@ -18,7 +18,10 @@ DEVICE int useful_splits(int keys, int offered) { return max(min(keys / LEAST_SP
 
 // `number` counts the splits of all sequences, and each has `tiles` tiles. The count may be more than is useful.
 DEVICE Split find_split(const Params& p, int number, int tiles) {
-  if (!p.wanted_blocks) return {number / p.most_splits, number % p.most_splits, p.most_splits};
+  if (__builtin_expect(!p.wanted_blocks, 1)) {
+    const int batch = p.by_splits(number);
+    return {batch, number - batch * p.most_splits, p.most_splits};
+  }
   u64 all_keys = 0;
   for (int batch = lane(); batch < p.batch; batch += 32) all_keys += seen_keys(p, batch);
   UNROLL for (int distance = 1; distance < 32; distance *= 2) all_keys += __shfl_xor_sync(ALL_LANES, all_keys, distance);
@@ -42,8 +45,10 @@ DEVICE Split find_split(const Params& p, int number, int tiles) {
 }
 
 // Narrows a tile to its split's share of the blocks of keys.
-DEVICE void narrow(Tile& tile, Split split) {
-  const int blocks = tile.key_blocks(), each = blocks / split.count, longer = blocks % split.count;
+DEVICE void narrow(const Params& p, Tile& tile, Split split) {
+  const int blocks = tile.key_blocks();
+  const int each = split.count == p.most_splits ? p.by_splits(blocks) : u32(blocks) / split.count;
+  const int longer = blocks - each * split.count;
   tile.first_key += (split.index * each + min(split.index, longer)) * BLOCK_KEYS;
   tile.end_key = clamp(tile.end_key, tile.first_key, tile.first_key + (each + (split.index < longer)) * BLOCK_KEYS);
 }

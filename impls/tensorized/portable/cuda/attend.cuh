@@ -7,6 +7,9 @@
 constexpr int WARP_KEYS = BLOCK_KEYS / KEY_WARPS;
 constexpr int SCORES = WARP_KEYS / 2;  // per thread and strip
 constexpr int DIM_STEPS = DIM / 16, KEY_STEPS = WARP_KEYS / 16;
+constexpr int GROUPS_AHEAD = STAGES == 1 ? 1 : 2 * (STAGES - 1);  // of copies, under way before the loop
+// With few rows, memory sets the pace: the next block is asked for while this one's values travel, for one more barrier.
+constexpr bool VALUES_LAG = KEY_WARPS > 1;
 
 DEVICE float softmax_scale(const Params& p) { return SCALED_EARLY ? 1 : p.scale; }
 
@@ -44,8 +47,7 @@ struct Warp {
   DEVICE void attend() {
     KeyLoader loader(p, tile, shared);
     if constexpr (STAGES == 1) loader.load_keys(0), commit_copies();
-    NO_UNROLL for (int stage = 0; stage < STAGES - 1; ++stage)
-      loader.load_keys(stage), loader.load_values(stage), commit_copies(), loader.advance();
+    NO_UNROLL for (int stage = 0; stage < STAGES - 1; ++stage) loader.load_block(stage);
     prepare_rows();
 
     // The first block taken sets the peaks, so it counts as an edge too.
@@ -64,10 +66,10 @@ struct Warp {
         loader.load_keys(0), commit_copies();
         add_values(0);
       } else {
-        await_copies<STAGES - 2>();
-        const int freed = stage == 0 ? STAGES - 1 : stage - 1;
-        loader.load_keys(freed), loader.load_values(freed), commit_copies(), loader.advance();
+        await_copies<GROUPS_AHEAD - (VALUES_LAG ? 1 : 2)>();
+        loader.load_block(stage == 0 ? STAGES - 1 : stage - 1);
         weigh(stage, key, at_edge);
+        if constexpr (VALUES_LAG) await_copies<GROUPS_AHEAD>();
         add_values(stage);
         stage = stage == STAGES - 1 ? 0 : stage + 1;
       }
@@ -86,7 +88,7 @@ struct Warp {
       }
     }
     if constexpr (Q_IN_REGISTERS) {
-      await_copies<STAGES == 1 ? 1 : STAGES - 1>();
+      await_copies<GROUPS_AHEAD>();
       UNROLL for (int step = 0; step < DIM_STEPS; ++step) take_queries(step);
     }
   }

@@ -73,14 +73,14 @@ struct KeyLoader {
     key -= BLOCK_KEYS;
     if constexpr (PAGED) {
       UNROLL for (int pass = 0; pass < LOOKUPS; ++pass)
-        pages[pass] = is_wanted(pass) ? __ldg(table + page_of(p, key + pass * PASS_ROWS)) : 0;
+        pages[pass] = is_wanted(pass) ? __ldg(table + p.page_of(key + pass * PASS_ROWS)) : 0;
     } else {
       k -= BLOCK_KEYS * p.k_strides.row, v -= BLOCK_KEYS * p.v_strides.row;
     }
   }
 
   DEVICE i64 in_pages(int pass, const Strides& strides) const {
-    const u32 place = key + pass * PASS_ROWS, slot = place - page_of(p, place) * p.page_size;
+    const u32 place = key + pass * PASS_ROWS, slot = place - p.page_of(place) * p.page_size;
     return min(u32(pages[pass]), u32(p.cache_entries - 1)) * strides.batch + slot * strides.row;
   }
 
@@ -95,4 +95,7 @@ struct KeyLoader {
 
   DEVICE void load_keys(int stage) const { load(KEYS_AT + stage * STAGE_BYTES, k, p.k_strides); }
   DEVICE void load_values(int stage) const { load(VALUES_AT + stage * STAGE_BYTES, v, p.v_strides); }
+
+  // As two groups, which can be awaited apart.
+  DEVICE void load_block(int stage) { load_keys(stage), commit_copies(), load_values(stage), commit_copies(), advance(); }
 };

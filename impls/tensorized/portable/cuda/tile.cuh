@@ -12,6 +12,12 @@ struct Strides {
   i64 batch, row, head;
 };
 
+// Divides numbers under 2^31 by one that the host knows. A real division would hold up the first copies.
+struct Divider {
+  u32 factor, shift;
+  DEVICE u32 operator()(u32 number) const { return u64(number) * factor >> shift; }
+};
+
 // Mirrored by launch.py. Optional arrays are null where absent.
 struct Params {
   const char *q, *k, *v;
@@ -28,20 +34,18 @@ struct Params {
   int left, right;   // the window; an open side is longer than any sequence
   int slopes_per_batch;
   int cache_entries, page_size, table_width;  // entries are pages, or whole sequences
-  u32 page_factor, page_shift;                // see page_of()
+  Divider page_of;                            // divides by page_size
   int appended;                               // keys in the cache that `lengths` doesn't count yet
   int section;                                // see portable.cu
   int most_splits, wanted_blocks;             // see splits.cuh
   float scale;                                // for softcap, the factor inside tanh; otherwise in log2 units
   float cap;                                  // in log2 units
+  Divider by_group, by_row_tiles, by_tiles, by_splits;  // the last three: see decode.cu
 };
 
 // Offsets, lengths and indices come from device memory, unchecked: clamped, they can never lead outside the tensors.
 DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
 DEVICE int divide_up(int count, int size) { return (count + size - 1u) / size; }
-
-// key / page_size, as a multiplication: a division here would hold up the copies.
-DEVICE u32 page_of(const Params& p, u32 key) { return u64(key) * p.page_factor >> p.page_shift; }
 
 struct Sequence {
   int batch, start_q, seq_q, start_k, seq_k;
@@ -83,8 +87,8 @@ struct Tile {
 
   // Rows past the end stand for the last one.
   DEVICE Row row(const Params& p, int index) const {
-    const u32 number = first_row + min(index, rows - 1);
-    return {int(number / p.group), int(kv_head * p.group + number % p.group)};
+    const u32 number = first_row + min(index, rows - 1), query = p.by_group(number);
+    return {int(query), int((kv_head - query) * p.group + number)};
   }
 
   DEVICE int diagonal(const Params& p, int index) const { return row(p, index).query + s.seq_k - s.seq_q; }
