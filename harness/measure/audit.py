@@ -6,6 +6,7 @@ agree once the signs are taken off. The oracle then judges the first result, and
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,8 @@ from attnbench.tensors import Outputs, Values
 _QUICK_SCORES = {"cpu": 1 << 17, "cuda": 1 << 26}
 # Results that differ by more than rounding could explain get the oracle's full attention.
 _SUSPICIOUS_DISTANCE = 0.02
+# Up to this size, putting a result in our own form costs more than the call. One that only repeats the first is spared.
+_SMALL_BYTES = 1 << 16
 
 # The fields of `Outputs` that a call filled.
 _Results = dict[str, Tensor]
@@ -40,6 +43,8 @@ class Audit:
         self._signs_of = {"out": of_values, "dv": of_values, "dq": of_scores, "dk": of_scores}
         self._checksums = self._sum_inputs()
         self._first: _Results | None = None
+        # The first call's results as the kernel gave them, with the signs that the inputs have now.
+        self._expected: list[Tensor | None] = []
         self._oddest: _Results | None = None
         self._distance = 0.0
         self._oddest_inputs = ""
@@ -60,8 +65,15 @@ class Audit:
         if changed := [name for name, checksum in self._checksums.items() if now[name] != checksum]:
             raise Cheat(f"it modified its input {' and '.join(changed)} while being timed")
 
-    def keep(self, outputs: Outputs, inputs: str = "fresh inputs") -> None:
+    def keep(self, returned: Any, gradients: tuple[Tensor | None, ...], inputs: str) -> None:
         """Take in a timed call's results, before the inputs change again. `inputs` says what the call was given."""
+        given = (*returned, *gradients) if isinstance(returned, tuple | list) else (returned, *gradients)
+        if self._expected and len(given) == len(self._expected) and all(map(_is_same, given, self._expected)):
+            return
+        for tensor in given:
+            if isinstance(tensor, Tensor) and type(tensor) not in (Tensor, torch.nn.Parameter):
+                raise Cheat(f"it returns a {type(tensor).__name__}, a kind of tensor that can put off its work")
+        outputs = self._call.outputs(returned, gradients)
         # Always copies, since a kernel may reuse its output's memory.
         plain = {
             name: self._signs_of[name].taken_off(tensor) if name in self._signs_of else tensor.clone()
@@ -70,6 +82,8 @@ class Audit:
         }
         if self._first is None:
             self._first = plain
+            if self._device.type == "cpu" and outputs.out.nbytes <= _SMALL_BYTES:
+                self._expect_again(given, len(gradients))
         elif (distance := _distance(self._first, plain)) > self._distance:
             self._oddest, self._oddest_inputs, self._distance = plain, inputs, distance
 
@@ -94,9 +108,23 @@ class Audit:
                     f"stream: {verdict.reason}"
                 )
 
+    def _expect_again(self, given: tuple[Tensor | None, ...], gradients: int) -> None:
+        names = (*("out", "lse")[: len(given) - gradients], *(f"d{name}" for name in self._call.leaves))
+        for name, tensor in zip(names, given, strict=False):
+            self._expected.append(copy := None if tensor is None else tensor.detach().clone())
+            if copy is not None and name in self._signs_of:
+                self._signs_of[name].carry(copy)
+
     def _sum_inputs(self) -> dict[str, int]:
         # Rows are summed in their own width, which wraps, but makes no wider copy.
         return {name: int(bits.sum(-1, dtype=bits.dtype).sum()) for name, bits in self._bits.items()}
+
+
+def _is_same(given: object, expected: Tensor | None) -> bool:
+    if type(given) is not Tensor or expected is None:
+        return given is expected
+    alike = given.is_cpu and (given.dtype, given.layout) == (expected.dtype, expected.layout)
+    return alike and torch.equal(given, expected)
 
 
 def _distance(first: _Results, other: _Results) -> float:

@@ -12,67 +12,12 @@ from attnbench.measure.contest import Contest, Failed, Figures
 from attnbench.measure.figures import Ceilings, Regime
 from attnbench.measure.neighbours import neighbours_on
 from attnbench.measure.pacing import Pacing, survey
+from attnbench.measure.room import Room
 from attnbench.records import Result
 from attnbench.registry import KernelInfo, KernelSpec
 from attnbench.worker.handle import Worker, WorkerLost
 
 Entry = tuple[KernelInfo, Result]
-
-_TASKS = "attnbench.measure.tasks"
-
-
-class _Room:
-    """A timing worker, which is readied again after every loss."""
-
-    def __init__(self, worker: Worker) -> None:
-        self.worker = worker
-        self.uuid: str | None = None
-        self._opening = self._open = self._imports = False
-
-    def start(self, specs: Sequence[KernelSpec] = ()) -> None:
-        if not (self._open or self._opening):
-            self.worker.submit(f"{_TASKS}:open_timer_for", specs)
-            self._opening, self._imports = True, bool(specs)
-
-    def wait(self) -> None:
-        if self._opening:
-            self._opening = False
-            try:
-                self.uuid, self._open = self.worker.answer(), True
-            except WorkerLost:
-                if not self._imports:
-                    raise
-                # A package that kills its process has cost its own worker too, and is reported from there.
-                self.start()
-                self.wait()
-
-    def run(self, task: str, *arguments: Any) -> Any:
-        self.start()
-        try:
-            self.wait()
-            return self.worker.run(task, *arguments)
-        except WorkerLost:
-            self.stop()
-            raise
-
-    def hold(self, contest: Contest) -> list[Figures]:
-        """The whole contest in one round trip."""
-        try:
-            answer: list[Figures] | Failed = self.run(f"{_TASKS}:hold", contest)
-        except WorkerLost as lost:
-            raise Failed(lost.mark, lost.result("")) from None
-        if isinstance(answer, Failed):
-            raise answer
-        return answer
-
-    def clear(self) -> None:
-        if self._open:
-            with suppress(WorkerLost):
-                self.run(f"{_TASKS}:clear")
-
-    def stop(self) -> None:
-        self.worker.stop()
-        self._opening = self._open = False
 
 
 class Bench:
@@ -81,9 +26,11 @@ class Bench:
     def __init__(self, device: str | None, *, timeout_s: float, regime: Regime = "burst") -> None:
         self._device, self._timeout_s, self._regime = device, timeout_s, regime
         self._shared = self._new_room()
-        self._rooms: dict[str, _Room] = {}
+        self._rooms: dict[str, Room] = {}
         self._warnings: dict[str, None] = {}
         self._cases = 0
+        # A round trip can cost more than a turn on the CPU. On a GPU it is part of the rest between turns.
+        self._spares_round_trips = device == "cpu"
 
     def __enter__(self) -> Self:
         return self
@@ -99,7 +46,7 @@ class Bench:
 
     def set_apart(self, name: str, worker: Worker) -> None:
         """Time that kernel in `worker`, as under another Python. It still takes turns with the rest."""
-        self._rooms[name] = _Room(worker)
+        self._rooms[name] = Room(worker)
         self._rooms[name].start()
 
     def measure(self, case: Case, passed: Sequence[Entry], *, pacing: Pacing = survey) -> list[Result]:
@@ -121,6 +68,18 @@ class Bench:
                     results[info.name] = _blamed(verified, failed.failure)
         return [results[info.name] for info, _ in passed]
 
+    def measure_some(self, cases: Sequence[tuple[Case, Sequence[Entry]]]) -> list[list[Result]]:
+        """Like `measure`, for the first of the cases and as many more as take only a moment."""
+        if self._spares_round_trips and len(cases) > 1 and not self._rooms:
+            try:
+                held = self._shared.hold([self._draw_up(case, passed, survey) for case, passed in cases])
+                return [_with_figures(passed, figures) for (_, passed), figures in zip(cases, held, strict=False)]
+            except Failed as failed:
+                _tidy_after(failed, self._shared)
+                names = [info.name for _, passed in cases for info, _ in passed]
+                self._rooms.update((name, self._new_room()) for name in names[failed.seat : failed.seat + 1])
+        return [self.measure(*cases[0])]
+
     def ceilings(self, dtypes: Sequence[DType]) -> Ceilings:
         try:
             ceilings: Ceilings = self._shared.run("attnbench.measure.ceilings:measure_ceilings", tuple(dtypes))
@@ -135,38 +94,32 @@ class Bench:
         self._look_for_neighbours()
         return list(self._warnings)
 
-    def _new_room(self) -> _Room:
-        return _Room(Worker(self._device, timeout_s=self._timeout_s))
+    def _new_room(self) -> Room:
+        return Room(Worker(self._device, timeout_s=self._timeout_s))
 
     def _contest(self, case: Case, entries: Sequence[Entry], pacing: Pacing) -> dict[str, Result]:
         rooms = [self._rooms.get(info.name, self._shared) for info, _ in entries]
         for room in rooms:
             room.start()
-        self._cases += 1
-        kernels, seals = [info.spec for info, _ in entries], [verified.seals for _, verified in entries]
-        contest = Contest(case, kernels, seals, self._regime, pacing, self._cases)
-        # A round trip can cost more than a turn on the CPU. On a GPU it is part of the rest between turns.
-        at_once = self._device == "cpu" and pacing is survey and len(set(rooms)) == 1
+        contest = self._draw_up(case, entries, pacing)
+        at_once = self._spares_round_trips and pacing is survey and len(set(rooms)) == 1
         try:
-            figures = rooms[0].hold(contest) if at_once else self._step_by_step(contest, rooms)
+            figures = rooms[0].hold([contest])[0] if at_once else self._step_by_step(contest, rooms)
         except Failed as failed:
-            if failed.failure.status != "wrong":
-                # It may have spoilt the process, or left memory allocated.
-                rooms[failed.seat].stop()
+            _tidy_after(failed, rooms[failed.seat])
             self._clear(rooms)
             raise
-        results = {}
-        for (info, verified), (timing, memory) in zip(entries, figures, strict=True):
-            # Compiling happened at verification, and may have left a cache on disk.
-            first_call_ms = verified.first_call_ms or timing.first_call_ms
-            timed = timing.but(first_call_ms=first_call_ms)
-            results[info.name] = verified.but(timing=timed, memory=memory, seals=frozenset())
-        return results
+        return dict(zip((info.name for info, _ in entries), _with_figures(entries, figures), strict=True))
 
-    def _step_by_step(self, contest: Contest, rooms: Sequence[_Room]) -> list[Figures]:
+    def _draw_up(self, case: Case, entries: Sequence[Entry], pacing: Pacing) -> Contest:
+        self._cases += 1
+        kernels, seals = [info.spec for info, _ in entries], [verified.seals for _, verified in entries]
+        return Contest(case, kernels, seals, self._regime, pacing, self._cases)
+
+    def _step_by_step(self, contest: Contest, rooms: Sequence[Room]) -> list[Figures]:
         def ask(seat: int, task: str, *arguments: Any) -> Any:
             try:
-                return rooms[seat].run(f"{_TASKS}:{task}", seat, *arguments)
+                return rooms[seat].ask(task, seat, *arguments)
             except WorkerLost as lost:
                 return lost.result("")
 
@@ -184,7 +137,7 @@ class Bench:
         assert result.timing is not None
         return result.but(timing=result.timing.but(paired=False))
 
-    def _clear(self, rooms: Sequence[_Room]) -> None:
+    def _clear(self, rooms: Sequence[Room]) -> None:
         for room in dict.fromkeys(rooms):
             room.clear()
 
@@ -192,6 +145,21 @@ class Bench:
         uuid = next((room.uuid for room in (self._shared, *self._rooms.values()) if room.uuid), None)
         if uuid and (warning := neighbours_on(Card(uuid))):
             self._warnings[warning] = None
+
+
+def _tidy_after(failed: Failed, room: Room) -> None:
+    if failed.failure.status != "wrong":
+        # It may have spoilt the process, or left memory allocated.
+        room.stop()
+
+
+def _with_figures(entries: Sequence[Entry], figures: Sequence[Figures]) -> list[Result]:
+    results = []
+    for (_, verified), (timing, memory) in zip(entries, figures, strict=True):
+        # Compiling happened at verification, and may have left a cache on disk.
+        timed = timing.but(first_call_ms=verified.first_call_ms or timing.first_call_ms)
+        results.append(verified.but(timing=timed, memory=memory, seals=frozenset()))
+    return results
 
 
 def _blamed(verified: Result, failure: Result) -> Result:

@@ -9,7 +9,6 @@ from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from attnbench.call import BadResult, Call
@@ -20,7 +19,7 @@ from attnbench.kernel import Kernel
 from attnbench.measure.audit import Audit
 from attnbench.measure.figures import Memory, Regime, Timing
 from attnbench.measure.floor import floor_ms
-from attnbench.measure.isolation import Cheat, Settings, isolated
+from attnbench.measure.isolation import Cheat, Settings, State, isolated
 from attnbench.measure.memory import Kept, counting_kept, peak_memory
 from attnbench.measure.sustained import Stint, run_stint
 from attnbench.measure.timers import Lap, timer_for
@@ -94,6 +93,7 @@ class Contender:
         self._whole = _Samples()
         self._prepared = _Samples(prepared=True) if kernel.declaration.prepare and not case.backward else None
         self._queue_ms, self._misses = 0.0, 0
+        self._ours = State()
 
     @property
     def ways(self) -> int:
@@ -110,7 +110,7 @@ class Contender:
                 self._first_call_ms = (perf_counter() - began) * 1e3
             began = perf_counter()
             with kernel_stage():
-                self._memory = peak_memory(self._whole_call, self._device, self._history.kept)
+                self._memory = peak_memory(self._whole_call, self._device, self._history.kept, self._first_call_ms)
             self._call_ms = (perf_counter() - began) * 1e3
             if self._call_ms < _SLOW_MS:
                 self._call_ms = min(self._sample(self._whole).ms for _ in range(2))
@@ -174,7 +174,7 @@ class Contender:
     @contextmanager
     def _running(self) -> Iterator[None]:
         self._kernel.activate()
-        with isolated(self._history.settings):
+        with isolated(self._history.settings, self._ours):
             yield
 
     def _whole_call(self) -> Returned:
@@ -208,16 +208,9 @@ class Contender:
 
     def _audited(self, samples: _Samples) -> float:
         lap = self._sample(samples)
-        self._keep(lap.result, samples)
-        samples.laps.append(lap._replace(result=None))  # type: ignore[arg-type]
+        self._audit.keep(*lap.result, samples.inputs)
+        samples.laps.append(Lap(None, *lap[1:]))
         return lap.ms
-
-    def _keep(self, result: Returned, samples: _Samples) -> None:
-        returned, gradients = result
-        for tensor in (*(returned if isinstance(returned, tuple | list) else (returned,)), *gradients):
-            if isinstance(tensor, Tensor) and type(tensor) not in (Tensor, torch.nn.Parameter):
-                raise Cheat(f"it returns a {type(tensor).__name__}, a kind of tensor that can put off its work")
-        self._audit.keep(self._call.outputs(returned, gradients), samples.inputs)
 
     def _sustain(self, samples: _Samples) -> list[float]:
         timed = partial(self._timed_part, samples)
@@ -225,7 +218,7 @@ class Contender:
             self._untimed_part(samples)
         stint = run_stint(self._timer, timed, samples.laps[-1].ms, partial(self._read_card, samples))
         with kernel_stage():
-            self._keep(timed(), samples)
+            self._audit.keep(*timed(), samples.inputs)
         self._ahead = None
         samples.stints.append(stint)
         return stint.samples_ms

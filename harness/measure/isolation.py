@@ -76,6 +76,7 @@ _CLOCKS: dict[Any, tuple[str, ...]] = {
     timers.HostTimer: ("time", "time_plainly"),
     timers.DeviceTimer: ("time", "time_plainly", "_lap"),
 }
+_CLOCK_PLACES = [(owner, name) for owner, names in _CLOCKS.items() for name in names]
 
 
 class Cheat(Exception):
@@ -102,22 +103,37 @@ def apply_settings(settings: Settings) -> None:
         write(value)
 
 
+class State:
+    """The settings and the clocks as they are now."""
+
+    def __init__(self) -> None:
+        self.settings, self.clocks = read_settings(), _read_clocks()
+
+
+def _read_clocks() -> list[object]:
+    return [getattr(owner, name) for owner, name in _CLOCK_PLACES]
+
+
 @contextmanager
-def isolated(own: Settings) -> Iterator[None]:
-    """Run a kernel under the settings that it last left in `own`. Raises Cheat if it replaces a timer."""
-    ours = read_settings()
-    clocks = {(owner, name): getattr(owner, name) for owner, names in _CLOCKS.items() for name in names}
-    if own != ours:
+def isolated(own: Settings, ours: State | None = None) -> Iterator[None]:
+    """Run a kernel under the settings that it last left in `own`. Raises Cheat if it replaces a timer.
+
+    `ours` is what to go back to. Passing it spares reading it again for every turn.
+    """
+    ours = ours or State()
+    if own != ours.settings:
         apply_settings(own)
     try:
         yield
     finally:
         own.clear()
         own.update(read_settings())
-        if own != ours:
-            apply_settings(ours)
-        replaced = [(owner, name) for (owner, name), real in clocks.items() if getattr(owner, name) is not real]
-        for owner, name in replaced:
-            setattr(owner, name, clocks[owner, name])
+        if own != ours.settings:
+            apply_settings(ours.settings)
+        replaced = []
+        for (owner, name), now, real in zip(_CLOCK_PLACES, _read_clocks(), ours.clocks, strict=True):
+            if now is not real:
+                setattr(owner, name, real)
+                replaced.append(f"{owner.__name__}.{name}")
         if replaced:
-            raise Cheat(f"it replaced a timer: {', '.join(f'{owner.__name__}.{name}' for owner, name in replaced)}")
+            raise Cheat(f"it replaced a timer: {', '.join(replaced)}")

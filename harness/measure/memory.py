@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import math
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ from attnbench.measure.timers import timer_for
 
 # Less than this outside torch can't be told from loaded code and the system allocator's slack.
 _OUTSIDE_RESOLUTION = 32 << 20
+# No briefer call can fill that much new memory, and watching for it costs more than such a call.
+_FILLING_MS = 0.5
 _POLL_S = 0.0005
 
 
@@ -42,9 +45,9 @@ def counting_kept(kept: Kept, device: torch.device) -> Iterator[None]:
     kept.outside = max(0, kept.outside + _resolved(used() - torch.cuda.memory_reserved() - outside))
 
 
-def peak_memory(call: Callable[[], object], device: torch.device, kept: Kept) -> Memory:
-    """`call` must have run before, so that compiling and tuning don't count."""
-    return _on_gpu(call, device, kept) if device.type == "cuda" else _on_cpu(call)
+def peak_memory(call: Callable[[], object], device: torch.device, kept: Kept, first_ms: float = math.inf) -> Memory:
+    """`call` must have run before, so that compiling and tuning don't count. `first_ms` is how long that took."""
+    return _on_gpu(call, device, kept) if device.type == "cuda" else _on_cpu(call, resident=first_ms > _FILLING_MS)
 
 
 def _allocated(when: str) -> int:
@@ -88,9 +91,9 @@ def _gauge(device: torch.device) -> tuple[Callable[[], int], str]:
     return (of_process, "NVML's count for the process") if of_process() else (of_card, "the whole card's free memory")
 
 
-def _on_cpu(call: Callable[[], object]) -> Memory:
+def _on_cpu(call: Callable[[], object], *, resident: bool) -> Memory:
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        before = _reset_resident_peak()
+        before = _reset_resident_peak() if resident else None
         call()
         growth = None if before is None else _status_bytes("VmHWM") - before
     assert profile.kineto_results is not None

@@ -31,10 +31,10 @@ _LONG_CALL_MS, _LONG_CALL_ROUNDS = 1000.0, 2
 
 def survey(tallies: Sequence[Tally]) -> list[int]:
     """A sweep's pacing: each kernel stays until it has used its time, so that a slow one can't starve the rest."""
-    rounds = max(len(tally.blocks) for tally in tallies)
+    rounds = max((len(tally.blocks) for tally in tallies), default=0)
 
     def stays(tally: Tally) -> bool:
-        if rounds >= _LONG_CALL_ROUNDS and min(map(min, tally.blocks)) > _LONG_CALL_MS:
+        if rounds >= _LONG_CALL_ROUNDS and all(min(block) > _LONG_CALL_MS for block in tally.blocks):
             return False
         return rounds < _FEWEST_ROUNDS or (rounds < _MOST_ROUNDS and tally.seconds < _SECONDS_EACH * tally.ways)
 

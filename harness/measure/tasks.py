@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from time import monotonic
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from attnbench.records import Result
 from attnbench.registry import KernelSpec
 from attnbench.tensors import Values
 from attnbench.worker.stage import kernel_stage, leave_mark
+
+# No further contest begins after this, since an interrupt loses what hasn't been handed in.
+_HOLD_S = 0.5
 
 # By module: the settings that importing it left, or why it can't be trusted.
 _imports: dict[str, Settings | Cheat] = {}
@@ -73,19 +77,27 @@ def finish(device: torch.device, seat: int, seals: frozenset[str]) -> Result | F
     return attempt(lambda: _contenders.pop(seat).finish(seals))
 
 
-def hold(device: torch.device, contest: Contest) -> list[Figures] | Failed:
+def hold(device: torch.device, contests: Sequence[Contest]) -> list[list[Figures]] | Failed:
+    """The figures of the first few, and at least one. A failure's seat counts on from contest to contest."""
     tasks: dict[str, Ask] = {"enter": enter, "take_turn": take_turn, "finish": finish}
+    held: list[list[Figures]] = []
+    deadline, first_seat = monotonic() + _HOLD_S, 0
 
     def ask(seat: int, task: str, *arguments: Any) -> Any:
-        leave_mark(seat)
+        leave_mark(first_seat + seat)
         return tasks[task](device, seat, *arguments)
 
-    try:
-        return contest.hold(ask)
-    except Failed as failed:
-        return failed
-    finally:
-        clear(device)
+    for contest in contests:
+        try:
+            held.append(contest.hold(ask))
+        except Failed as failed:
+            return Failed(first_seat + failed.seat, failed.failure)
+        finally:
+            clear(device)
+        first_seat += len(contest.kernels)
+        if monotonic() > deadline:
+            break
+    return held
 
 
 def clear(device: torch.device) -> None:

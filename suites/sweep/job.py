@@ -1,7 +1,7 @@
 """The sweep: verify and measure every case on every model of device, going on from where the log ends."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +10,6 @@ from attnbench.case import Case
 from attnbench.errors import Exit
 from attnbench.frozen import digest
 from attnbench.measure.figures import Regime
-from attnbench.observer import Observer
 from attnbench.records import Group, Start
 from attnbench.store import RUNS_FOLDER, Log, Run, open_log
 from attnbench.suites.runs import Settings, exit_status, start_record, with_notes
@@ -64,12 +63,15 @@ def sweep(plans: Sequence[DevicePlan], folder: Path, settings: Settings, options
 
         observer.begin("Sweep", sum(len(model.waiting) for model in models.values()))
         lanes = [
-            _lane(card, start, model.waiting, observer) for model in models.values() for card, start in model.cards
+            card.work_through(model.waiting, start, observer)
+            for model in models.values()
+            for card, start in model.cards
         ]
-        for group in merged(lanes):
-            log.append(group)
-            models[log.run.starts[group.start].environment.device].groups.append(group)
-            observer.advance(group)
+        for groups in merged(lanes):
+            log.append(*groups)
+            for group in groups:
+                models[log.run.starts[group.start].environment.device].groups.append(group)
+                observer.advance(group)
 
         for card, start in (pair for model in models.values() for pair in model.cards):
             if late := [warning for warning in card.bench.warnings() if warning not in start.notes]:
@@ -105,13 +107,3 @@ def _sort_out(model: _Model, log: Log, options: SweepOptions) -> None:
         if group.weight != weight:
             log.append(group := group.but(weight=weight))
         model.groups.append(group.but(results=[r for r in group.results if r.impl in card.fingerprints]))
-
-
-def _lane(card: Card, start: Start, waiting: deque[Case], observer: Observer) -> Iterator[Group]:
-    while True:
-        try:
-            case = waiting.popleft()
-        except IndexError:
-            return
-        observer.working_on(case.label)
-        yield card.run(start, case, card.plan.cases[case])

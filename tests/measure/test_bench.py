@@ -94,3 +94,20 @@ def test_only_built_in_kernels_are_imported_before_they_pass(monkeypatch):
         own.start([resolve("measure.meddlers:dies"), resolve("sdpa")])
         assert not own.warnings()
     assert asked == [["sdpa"], []]
+
+
+def test_a_failure_among_several_cases_is_put_down_to_its_own_kernel(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
+    sound, dying = (
+        (KernelInfo(name=target, spec=resolve(f"measure.{target}")), Result(impl=target, status="ok"))
+        for target in ("fair:attend", "meddlers:dies")
+    )
+    cases = [(case_of(seq_q=length), passed) for length, passed in enumerate(([sound], [], [sound, dying], [sound]), 8)]
+    with Bench("cpu", timeout_s=120) as own:
+        own.measure(*cases[0])
+        assert [len(results) for results in own.measure_some(cases[1:2] + cases[:1])] == [0, 1]
+        done = []
+        while len(done) < len(cases):
+            done += own.measure_some(cases[len(done) :])
+        assert set(own._rooms) == {"meddlers:dies"}
+    assert [[result.status for result in results] for results in done] == [["ok"], [], ["ok", "crashed"], ["ok"]]

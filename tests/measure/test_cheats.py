@@ -1,5 +1,6 @@
 """Each way to fool the timer is caught, and no honest kernel is."""
 
+import itertools
 import time
 
 import pytest
@@ -64,6 +65,21 @@ def test_cheat_is_caught(cheat, reason, device):
     assert (time.perf_counter, torch.cuda.Event.elapsed_time) == clocks
 
 
+@pytest.mark.parametrize("length", [8, 512])
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [(lambda out: out + 1, STALE), (torch.Tensor.double, "is torch.float64"), (lambda out: out[0], "has shape")],
+)
+def test_one_bad_result_among_many_is_caught(spoil, reason, length):
+    calls = itertools.count()
+
+    def lapses(q, k, v):
+        out = fair.attend(q, k, v)
+        return spoil(out) if next(calls) == 6 else out
+
+    assert reason in timed_unverified(lapses, case_of(seq_q=length), "cpu").reason
+
+
 @pytest.mark.parametrize("pass_", ["bwd", "fwd+bwd"])
 def test_cached_gradients_are_caught(pass_):
     result = timed_unverified(cheats.cached_gradients, case_of(pass_), "cpu")
@@ -85,8 +101,13 @@ def test_signs_stay_fresh_and_come_off_after_many_calls():
     values = make_values(case_of(), CPU).v
     given = values.clone()
     signs, seen = Signs([stored_bits(given)], torch.Generator().manual_seed(0)), set()
-    for _ in range(200):
+    signs.carry(carried := values.clone())
+    for step in range(200):
+        if step % 37 == 0:
+            signs.restore()
+            assert torch.equal(given, values)
         signs.change()
+        assert torch.equal(carried, given)
         seen.add(given.numpy().tobytes())
         assert torch.equal(signs.taken_off(given), values)
     signs.restore()

@@ -8,15 +8,8 @@ from contextlib import suppress
 
 import psutil
 import pytest
-import torch
 from program import TINY, alive, attnbench, launch, rows, wait_until
 
-from attnbench import trial
-from attnbench.kernel import load
-from attnbench.measure import audit
-from attnbench.measure.here import measure_here
-from attnbench.oracle.verdict import judge
-from attnbench.registry import resolve
 from attnbench.store import LOG_NAME, read_run
 
 pytestmark = pytest.mark.stress
@@ -49,31 +42,7 @@ def test_fifty_kills_lose_and_repeat_nothing(tmp_path):
     assert [row["status"] for row in rows(tmp_path / "run")] == ["ok"] * len(lengths)
 
 
-def in_this_process(cases, monkeypatch):
-    """Milliseconds a case to verify and time them with no sweep round it: in all, in timed calls and in the oracle."""
-    kernel, cpu, seconds = load(resolve("sdpa")), torch.device("cpu"), []
-
-    def timed_judge(*arguments, **options):
-        began = time.perf_counter()
-        verdict = judge(*arguments, **options)
-        seconds.append(time.perf_counter() - began)
-        return verdict
-
-    # The profiler that finds the peak memory would print two lines a case.
-    monkeypatch.setenv("KINETO_LOG_LEVEL", "10")
-    measure_here(kernel, cases[0], cpu)
-    for module in (trial, audit):
-        monkeypatch.setattr(module, "judge", timed_judge)
-    began = time.perf_counter()
-    results = [measure_here(kernel, case, cpu) for case in cases]
-    return [ms / len(cases) for ms in (1e3 * (time.perf_counter() - began), timed_ms(results), 1e3 * sum(seconds))]
-
-
-def timed_ms(results):
-    return sum(sum(block) for result in results for block in result.timing.blocks_ms)
-
-
-def test_time_and_memory_grow_linearly_with_the_cases(tmp_path, monkeypatch):
+def test_time_and_memory_grow_linearly_with_the_cases(tmp_path):
     def cost(count):
         """Wall seconds; and of the parent process, processor seconds and peak bytes; and all workers' peak bytes."""
         lengths = ",".join(map(str, range(1, 11)))
@@ -86,7 +55,9 @@ def test_time_and_memory_grow_linearly_with_the_cases(tmp_path, monkeypatch):
                 with suppress(psutil.Error):
                     parent = sum(process.cpu_times()[:2]), max(parent[1], process.memory_info().rss)
                     workers = max(workers, sum(child.memory_info().rss for child in process.children()))
-                time.sleep(0.1)
+                # Looking takes a core from the kernel.
+                with suppress(subprocess.TimeoutExpired):
+                    sweep.wait(0.5)
         assert len(rows(tmp_path / str(count))) == count
         seconds = time.monotonic() - began
         print(
@@ -99,13 +70,7 @@ def test_time_and_memory_grow_linearly_with_the_cases(tmp_path, monkeypatch):
     assert all(large <= 10 * small for small, large in zip(few, many, strict=True))
 
     groups = read_run(tmp_path / "10000").groups
-    all_in, calls = 1e3 * many[0] / len(groups), timed_ms(group.results[0] for group in groups) / len(groups)
-    here, calls_here, oracle = in_this_process([group.case for group in groups[::19]], monkeypatch)
-    guards = here - calls_here - oracle
-    overhead = all_in - calls - oracle - guards
-    print(
-        f"Of {all_in:.1f} ms a case: {calls:.1f} in the kernel's timed calls; {oracle:.1f} in the oracle; {guards:.1f} "
-        f"for inputs, warm-up, peak memory and the guards round each call; {overhead:.1f} for the sweep itself "
-        "(start-up, round trips, the log and the reports)"
-    )
-    assert overhead < 10
+    calls_ms = sum(sum(block) for group in groups for block in group.results[0].timing.blocks_ms) / len(groups)
+    overhead_ms = 1e3 * many[0] / len(groups) - calls_ms
+    print(f"{calls_ms:.1f} ms a case in the kernel's timed calls, and {overhead_ms:.1f} ms in all else")
+    assert overhead_ms < 10
