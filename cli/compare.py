@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from attnbench import errors
+from attnbench.cli.decisions import show, show_end_to_end
 from attnbench.cli.end_to_end import ModelFlags
 from attnbench.cli.grid import GridFlags
 from attnbench.cli.options import IMPL_HELP, KernelFlags, RunFlags
@@ -77,7 +77,7 @@ def command(
         if impl is not None:
             raise UsageError("--impl chooses among the kernels of two stored runs. A and B already name kernels.")
         if model.end_to_end:
-            raise Exit(_show_end_to_end(*_run_in_model(a, b, asked, sampling, grid, model, run, kernel), markdown))
+            raise Exit(show_end_to_end(*_run_in_model(a, b, asked, sampling, grid, model, run, kernel), markdown))
         if model != ModelFlags():
             raise UsageError("--text, --context, --steps, --seeds and --learning-rate need --end-to-end.")
         found, folder = _run_both(a, b, asked, sampling, grid, run, kernel)
@@ -91,10 +91,10 @@ def command(
     elif decision != DecisionFlags() or impl:
         raise UsageError("A stored comparison was sampled for its own terms. For others, run it again.")
     elif _is_end_to_end(log := read_run(Path(a))):
-        raise Exit(_show_end_to_end(log, folder, markdown))
+        raise Exit(show_end_to_end(log, folder, markdown))
     else:
         found = decision_of(log)
-    raise Exit(_show(found, folder, markdown))
+    raise Exit(show(found, folder, markdown))
 
 
 def _is_run(name: str) -> bool:
@@ -177,45 +177,3 @@ def _run_in_model(
 
     write_files([stored], folder)
     return stored, folder
-
-
-def _show(found: "Decision", folder: Path | None, markdown: Path | None) -> errors.Exit:
-    from attnbench.measure.comparison import exit_status
-    from attnbench.reports.comparison import print_comparisons, to_markdown
-
-    if markdown != Path("-"):
-        print_comparisons(found.comparisons, found.device, found.notes)
-    text = to_markdown(found.comparisons, found.device, found.notes)
-    return _conclude(text, exit_status(found.comparisons), folder, markdown)
-
-
-def _show_end_to_end(run: "Run", folder: Path | None, markdown: Path | None) -> errors.Exit:
-    from attnbench.reports.end_to_end import end_to_end_comparisons
-    from attnbench.reports.end_to_end_text import print_end_to_end, to_markdown
-    from attnbench.reports.screen import Screen
-
-    if not (comparisons := end_to_end_comparisons([run])):
-        raise UsageError(f"{run.folder} holds no whole comparison.")
-    found, screen = comparisons[-1], Screen()
-    if markdown != Path("-"):
-        print_end_to_end(found, screen)
-        for warning in run.warnings:
-            screen.say(warning, style="yellow")
-    return _conclude(to_markdown(found), found.exit_status, folder, markdown)
-
-
-def _conclude(text: str, status: errors.Exit, folder: Path | None, markdown: Path | None) -> errors.Exit:
-    """`text` is the decision as Markdown."""
-    from attnbench.reports.text import printable
-    from attnbench.store import write_atomically
-
-    if markdown == Path("-"):
-        sys.stdout.write(text)
-    elif markdown is not None:
-        write_atomically(markdown, text)
-    if folder is not None:
-        write_atomically(folder / "comparison.md", text)
-        print(printable(f"Saved in {folder}."), file=sys.stderr)
-    if status == errors.Exit.USAGE:
-        raise UsageError("No case could be compared. The reasons are above.")
-    return status

@@ -62,18 +62,15 @@ def sweep(plans: Sequence[DevicePlan], folder: Path, settings: Settings, options
             observer.note(f"Kept {kept} finished cases from {folder}. Add --fresh to measure them again.")
 
         observer.begin("Sweep", sum(len(model.waiting) for model in models.values()))
-        lanes = [
-            card.work_through(model.waiting, start, observer)
-            for model in models.values()
-            for card, start in model.cards
-        ]
+        cards = [(model, card, start) for model in models.values() for card, start in model.cards]
+        lanes = [card.work_through(model.waiting, start, observer) for model, card, start in cards]
         for groups in merged(lanes):
             log.append(*groups)
             for group in groups:
                 models[log.run.starts[group.start].environment.device].groups.append(group)
                 observer.advance(group)
 
-        for card, start in (pair for model in models.values() for pair in model.cards):
+        for _, card, start in cards:
             if late := [warning for warning in card.bench.warnings() if warning not in start.notes]:
                 log.append(with_notes(start, late))
 
