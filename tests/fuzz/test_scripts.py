@@ -49,6 +49,7 @@ SHOWN_BY = {
     "dq_is_one_percent_large": {"backward": True, "dtype": "fp16", "seq_k": 40},
     "backward_draws_a_new_dropout_mask": {"backward": True, "dropout": 0.5},
     "heads_share_a_dropout_mask": {"dropout": 0.5, "seq_k": 8, "seq_q": 200},
+    "empty_rows_average_the_values": {"dropout": 0.25, "causal": True, "seq_k": 400, "seq_q": 401, "head_dim": 32},
     "values_past_the_end_are_multiplied_by_zero": {},
     "writes_past_the_end_of_k": {},
     "q_is_scaled_in_place": {},
