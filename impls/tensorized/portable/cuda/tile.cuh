@@ -87,7 +87,10 @@ struct Tile {
 
   // Rows past the end stand for the last one.
   DEVICE Row row(const Params& p, int index) const {
-    const u32 number = first_row + min(index, rows - 1), query = p.by_group(number);
+    const u32 number = first_row + min(index, rows - 1);
+    // Tall tiles have no registers to spare, and some spill with the divider.
+    if constexpr (KEY_WARPS == 1) return {int(number / p.group), int(kv_head * p.group + number % p.group)};
+    const u32 query = p.by_group(number);
     return {int(query), int((kv_head - query) * p.group + number)};
   }
 
