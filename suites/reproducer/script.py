@@ -1,5 +1,6 @@
 """Finds the plainest stand-alone script that shows a failure, by trying them. Only workers import this."""
 
+import gc
 import math
 import re
 import subprocess
@@ -46,8 +47,12 @@ def write_script(kernel: Kernel, case: Case, result: Result, device: torch.devic
         if result.status == "crashed" or case.probe == "neighbours":
             if _fails_alone(script, result, timeout_s):
                 return script
-        elif (names := _fails_here(kernel, script)) is not None:
-            return _plainer(kernel, renderer, plan, names) or script
+            continue
+        with _namespace() as names:
+            if not _fails_in(names, kernel, script):
+                continue
+            noise = _noise_in(names, kernel)
+        return script if noise is None else _plainer(kernel, renderer, plan, noise) or script
     return None
 
 
@@ -80,16 +85,35 @@ def _plans(case: Case, result: Result) -> Iterator[Plan]:
                 yield replace(plan, twice=True)
 
 
-def _plainer(kernel: Kernel, renderer: Renderer, plan: Plan, names: dict[str, Any]) -> str | None:
-    """A fixed tolerance is easier to read, and a looser limit harder to doubt, where the error is large enough."""
+def _noise_in(names: dict[str, Any], kernel: Kernel) -> float | None:
+    """The largest error that a script puts down to rounding, if it works that out."""
     if "errors" not in names:
         return None
     with _running(kernel):
         _, noise = names["errors"](names["reference"]())
-    most = float(f"{float(noise.max()):.0e}")
-    plans = [replace(plan, noise=most, atol=float(f"{_GROSS * most:.0e}"))]
+    return float(f"{float(noise.max()):.0e}")
+
+
+def _plainer(kernel: Kernel, renderer: Renderer, plan: Plan, noise: float) -> str | None:
+    """A fixed tolerance is easier to read, and a looser limit harder to doubt, where the error is large enough."""
+    plans = [replace(plan, noise=noise, atol=float(f"{_GROSS * noise:.0e}"))]
     plans += [replace(plan, limit=limit) for limit in _LIMITS if limit > plan.limit]
-    return next((script for script in map(renderer.render, plans) if _fails_here(kernel, script) is not None), None)
+    for script in map(renderer.render, plans):
+        with _namespace() as names:
+            if _fails_in(names, kernel, script):
+                return script
+    return None
+
+
+@contextmanager
+def _namespace() -> Iterator[dict[str, Any]]:
+    """For a script's variables. Its functions and its exceptions form cycles, in which its tensors would outlive it."""
+    names: dict[str, Any] = {"__name__": "__main__"}
+    try:
+        yield names
+    finally:
+        names.clear()
+        gc.collect()
 
 
 @contextmanager
@@ -104,9 +128,8 @@ def _running(kernel: Kernel) -> Iterator[None]:
             torch.use_deterministic_algorithms(deterministic)
 
 
-def _fails_here(kernel: Kernel, script: str) -> dict[str, Any] | None:
-    """The script's variables if one of its own checks fails."""
-    names: dict[str, Any] = {"__name__": "__main__"}
+def _fails_in(names: dict[str, Any], kernel: Kernel, script: str) -> bool:
+    """Whether one of the script's own checks fails."""
     try:
         with _running(kernel):
             exec(compile(script, "<script>", "exec"), names)
@@ -114,10 +137,10 @@ def _fails_here(kernel: Kernel, script: str) -> dict[str, Any] | None:
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if frame.filename == "<script>"][-1]
         # Any other is the kernel's refusal.
-        return names if own.name == "check" or (own == frames[-1] and own.name in ("run", "<module>")) else None
+        return own.name == "check" or (own == frames[-1] and own.name in ("run", "<module>"))
     except Exception:
-        return None
-    return None
+        return False
+    return False
 
 
 def _fails_alone(script: str, result: Result, timeout_s: float) -> bool:

@@ -1,10 +1,13 @@
 """Stand-alone scripts fail on the kernel that they were written for, and pass on a correct one."""
 
 import ast
+import gc
 import itertools
+import mmap
 import re
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -64,9 +67,11 @@ ON_A_GPU = {"runs_on_the_default_stream": "stream", "graph_keeps_the_keys_of_its
 
 
 def run(script):
+    names = {}
     try:
-        exec(script, {})
+        exec(script, names)
     finally:
+        names.clear()
         if torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(False)
 
@@ -155,3 +160,23 @@ def test_users_text_stays_text_and_a_crash_needs_no_attnbench(tmp_path):
     assert ended.returncode == 1
     assert "RuntimeError" in ended.stderr
     assert not (tmp_path / "oops").exists()
+
+
+def test_a_script_that_was_tried_keeps_no_memory(monkeypatch):
+    """With far offsets each one takes 16 GiB of a GPU, which can't wait for the garbage collector."""
+    buffers, held, frombuffer = [], [], torch.frombuffer
+
+    def watched(pages, **options):
+        if isinstance(pages, mmap.mmap):
+            held.append(sum(buffer() is not None for buffer in buffers))
+            buffers.append(weakref.ref(pages))
+        return frombuffer(pages, **options)
+
+    monkeypatch.setattr(torch, "frombuffer", watched)
+    gc.disable()
+    try:
+        check_both_ways("offsets_are_signed_32_bit", SHOWN_BY["offsets_are_signed_32_bit"], CPU)
+    finally:
+        gc.enable()
+    assert len(held) >= 5
+    assert not any(held)
