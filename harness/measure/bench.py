@@ -30,7 +30,7 @@ class Bench:
         self._warnings: dict[str, None] = {}
         self._cases = 0
         # A round trip can cost more than a turn on the CPU. On a GPU it is part of the rest between turns.
-        self._spares_round_trips = device == "cpu"
+        self._saves_round_trips = device == "cpu"
 
     def __enter__(self) -> Self:
         return self
@@ -70,7 +70,7 @@ class Bench:
 
     def measure_some(self, cases: Sequence[tuple[Case, Sequence[Entry]]]) -> list[list[Result]]:
         """Like `measure`, for the first of the cases and as many more as take only a moment."""
-        if self._spares_round_trips and len(cases) > 1 and not self._rooms:
+        if self._saves_round_trips and len(cases) > 1 and not self._rooms:
             try:
                 held = self._shared.hold([self._draw_up(case, passed, survey) for case, passed in cases])
                 return [_with_figures(passed, figures) for (_, passed), figures in zip(cases, held, strict=False)]
@@ -102,7 +102,7 @@ class Bench:
         for room in rooms:
             room.start()
         contest = self._draw_up(case, entries, pacing)
-        at_once = self._spares_round_trips and pacing is survey and len(set(rooms)) == 1
+        at_once = self._saves_round_trips and pacing is survey and len(set(rooms)) == 1
         try:
             figures = rooms[0].hold([contest])[0] if at_once else self._step_by_step(contest, rooms)
         except Failed as failed:
