@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Enough for all the samples of a sweep's case.
 _DRAWN_AT_ONCE = 48
 
 

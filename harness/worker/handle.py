@@ -65,7 +65,8 @@ class Worker:
         """Returns at once, so that several workers can import torch side by side."""
         if self._process is None:
             self._oom_kills = _recent_oom_kills(int(time.monotonic()))
-            self._process = spare_or_new(self.python, self._variables, self.device)
+            self._process = spare_or_new(self.python, self._variables)
+            self._send(self.device)
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -98,9 +99,7 @@ class Worker:
 
     def enqueue(self, task: str, *arguments: Any) -> None:
         """Add a small task behind those that were submitted. `answer` gives their answers in order."""
-        # If it has just died, `answer` finds out how.
-        with suppress(OSError):
-            self._started.connection.send((task, arguments))
+        self._send((task, arguments))
 
     def answer(self) -> Any:
         self._seen_stage, self._seen_at = 0, time.monotonic()
@@ -121,6 +120,11 @@ class Worker:
     def _started(self) -> Process:
         assert self._process is not None
         return self._process
+
+    def _send(self, message: object) -> None:
+        # If it has just died, `answer` finds out how.
+        with suppress(OSError):
+            self._started.connection.send(message)
 
     def _receive(self) -> tuple[str, Any]:
         process = self._started

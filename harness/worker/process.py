@@ -12,7 +12,6 @@ from multiprocessing.connection import Pipe
 
 from attnbench.errors import UsageError
 from attnbench.failures import DETAIL_LIMIT
-from attnbench.worker.serve import TOLD_LATER
 from attnbench.worker.stage import STAGE_BYTES, stage_in
 
 # For a process's environment, unless the user has set them.
@@ -20,8 +19,8 @@ Variables = Mapping[str, str]
 
 
 class Process:
-    def __init__(self, python: str, variables: Variables, device: str | None) -> None:
-        """Returns at once, so that several can import torch side by side."""
+    def __init__(self, python: str, variables: Variables) -> None:
+        """Returns at once, so that several can import torch side by side. Its first message names its device."""
         self.python, self.variables = python, variables
         self.connection, theirs = Pipe()
         # Never written to: the worker ends itself when this closes, even if we are killed.
@@ -33,7 +32,7 @@ class Process:
         descriptors = (theirs.fileno(), their_lifeline, stage_file.fileno())
         try:
             self._child = subprocess.Popen(
-                [python, "-P", "-u", "-m", "attnbench.worker.serve", *map(str, descriptors), device or ""],
+                [python, "-P", "-u", "-m", "attnbench.worker.serve", *map(str, descriptors)],
                 pass_fds=descriptors,
                 env={**variables, **os.environ},
                 stdin=subprocess.DEVNULL,
@@ -91,7 +90,7 @@ def usable_cores() -> int:
 def spares(wanted: Sequence[Variables]) -> Iterator[None]:
     """Start processes for coming workers, the first ones first, while cores are idle. They touch no device yet."""
     try:
-        _spares.extend(Process(sys.executable, variables, TOLD_LATER) for variables in wanted[: usable_cores() - 1])
+        _spares.extend(Process(sys.executable, variables) for variables in wanted[: usable_cores() - 1])
         yield
     finally:
         dismiss_spares()
@@ -103,13 +102,10 @@ def dismiss_spares() -> None:
             _spares.pop().stop()
 
 
-def spare_or_new(python: str, variables: Variables, device: str | None) -> Process:
+def spare_or_new(python: str, variables: Variables) -> Process:
     with _taking:
         for spare in _spares:
             if (spare.python, spare.variables) == (python, variables) and spare.alive:
                 _spares.remove(spare)
-                # If it has just died, its first task finds out how.
-                with suppress(OSError):
-                    spare.connection.send(device)
                 return spare
-    return Process(python, variables, device)
+    return Process(python, variables)

@@ -14,9 +14,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-# In place of the device, for a process that is started before its job is known.
-TOLD_LATER = "?"
-
 
 def _die_with_parent(lifeline: int) -> None:
     if sys.platform == "linux":
@@ -33,7 +30,7 @@ def _die_with_parent(lifeline: int) -> None:
     threading.Thread(target=wait_for_close, daemon=True).start()
 
 
-def _serve(connection: Connection, stage_file: int, device_name: str | None) -> None:
+def _serve(connection: Connection, stage_file: int) -> None:
     gc.disable()
     # Imported late, so that a worker whose parent dies during torch's slow import still ends.
     from attnbench.device import is_poisoned, open_device
@@ -55,8 +52,7 @@ def _serve(connection: Connection, stage_file: int, device_name: str | None) -> 
 
     stage.share_through(stage_file)
     sources.report_with(lambda path, signature: send("source", (path, signature)))
-    if device_name == TOLD_LATER:
-        device_name = connection.recv()
+    device_name = connection.recv()
     while True:
         task, arguments = connection.recv()
         try:
@@ -72,7 +68,7 @@ def _serve(connection: Connection, stage_file: int, device_name: str | None) -> 
 
 
 def main() -> None:
-    connection, lifeline, stage_file, device_name = sys.argv[1:]
+    connection, lifeline, stage_file = sys.argv[1:]
     _die_with_parent(int(lifeline))
     faulthandler.enable()
     # A scheduler signals every process of a job. Ending it is the parent's business, or the kernel would be blamed.
@@ -83,7 +79,7 @@ def main() -> None:
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     with suppress(EOFError):
-        _serve(Connection(int(connection)), int(stage_file), device_name or None)
+        _serve(Connection(int(connection)), int(stage_file))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ python -m attnbench.impls.tensorized.check [--all]
 """
 
 import argparse
-import os
 import re
 import sys
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from attnbench.impls.tensorized import tuning
 from attnbench.impls.tensorized.build import Buildable, build
+from attnbench.worker.process import usable_cores
 
 _FLAWS = re.compile(r"\b[1-9]\d* bytes (?:spill stores|stack frame)|Potential Performance Loss: .*")
 
@@ -29,7 +29,7 @@ def flaws(variant: Buildable) -> list[str]:
 def report(variants: Sequence[Buildable]) -> int:
     """Prints the flawed variants, and returns the exit status."""
     flawed = 0
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         for variant, found in zip(variants, pool.map(flaws, variants), strict=True):
             if found:
                 flawed += 1

@@ -33,3 +33,8 @@ def test_a_dead_spare_is_passed_over(new_children):
         spare.kill()
         spare.wait()
         assert worker.run("builtins:str") == "cpu"
+
+
+def test_no_name_of_a_device_has_a_meaning_of_its_own():
+    with Worker("?") as worker, pytest.raises(UsageError, match="device"):
+        worker.run("builtins:str")
