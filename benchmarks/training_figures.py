@@ -118,6 +118,18 @@ def call_of(kernel, direction, tensors, options):
     return lambda: torch.autograd.grad(forward(), leaves, dout)
 
 
+def device_ms(call):
+    """A sample counts only if the timer held the device until the host had queued the whole call."""
+    timer = timer_for(torch.device("cuda", 0))
+    for queue_ms in (2, 6, 12, 12):
+        sample = timer.time(lambda: None, call, queue_ms)
+        timer.rest(sample.ms)
+        if sample.held:
+            return sample.ms
+    print("the next row has a sample that includes waits for the host")
+    return sample.ms
+
+
 def measure_row(direction, shape, kernels):
     """Returns the median microseconds of each kernel that takes the shape, and why the others don't."""
     (tensors, options), calls, skipped, ours = arguments_of(shape), {}, {}, None
@@ -133,10 +145,9 @@ def measure_row(direction, shape, kernels):
             calls[name] = call
         else:
             skipped[name] = "its results differ"
-    timer, samples = timer_for(torch.device("cuda", 0)), {name: [] for name in calls}
+    samples = {name: [] for name in calls}
     for _, (name, call) in itertools.product(range(ROUNDS), calls.items()):
-        samples[name].append(timer.time(lambda: None, call, 1.5).ms)
-        timer.rest(samples[name][-1])
+        samples[name].append(device_ms(call))
     return {name: 1e3 * statistics.median(own) for name, own in samples.items()}, skipped
 
 
@@ -149,7 +160,8 @@ def report(rows, kernels):
         if not peers:
             print(f"{title}, {direction}: no peer takes it; microseconds {ours:.0f}", skipped, flush=True)
             continue
-        ratios.setdefault(direction, []).append(min(peers) / ours)
+        for kind in ("all", direction):
+            ratios.setdefault(kind, []).append(min(peers) / ours)
         figures = " ".join(f"{name}={us:.0f}" for name, us in times.items())
         print(f"{title}, {direction}: {min(peers) / ours:.3f}; microseconds {figures}", skipped or "", flush=True)
     for direction, own in ratios.items():
