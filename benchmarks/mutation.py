@@ -7,7 +7,6 @@ sm_80 instead, and needs a GPU.
 
 import argparse
 import math
-import multiprocessing
 import os
 import random
 import resource
@@ -15,18 +14,16 @@ import sys
 import time
 import tomllib
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
 from conformance_cases import conformance_cases
+from cuda_mutation import CudaSubject
 from honest import tiled
-from mutants import Mutant, cuda_mutants
+from mutant_trials import RULES, Outcome, as_floats, in_forks, is_ordinary, passes_rule, size_of, start_case
+from mutants import Mutant
 from zoo_census import rules_for
 
-from attnbench.cases.case import Case, InputRecipe
 from attnbench.cases.inputs.names import is_far
 from attnbench.cases.inputs.values import make_values
 from attnbench.cases.tensors import Outputs
@@ -39,30 +36,7 @@ from attnbench.store.records import FINDINGS
 CPU = torch.device("cpu")
 # Each mutated function, and the kernel that calls it.
 SUBJECTS = {"forward": "forward", "backward": "training", "paged": "paged"}
-CUDA_FILES = ("sm80/forward.cu", "sm80/mainloop.cuh", "sm80/tile.cuh", "sm80/staging.cuh")
-RULES = ("allclose", "flash-attn's rule")
 EQUIVALENT = tomllib.loads(Path(__file__).with_name("equivalent_mutants.toml").read_text())
-TIMEOUT_S = 90
-
-
-@dataclass(frozen=True)
-class Outcome:
-    # "caught", "survived", or "void" for a mutant that can't run at all or compiles to the same code.
-    status: str
-    note: str = ""
-    # The usual rules that it fails.
-    rules: tuple[str, ...] = ()
-
-
-def size_of(case: Case) -> int:
-    problem = case.problem
-    blocks = problem.batch * (problem.seq_q // 128 + 1) * (problem.seq_k // 64 + 1)
-    return math.prod(problem.shape_of("bhqk")) + 3000 * blocks
-
-
-def is_ordinary(case: Case) -> bool:
-    """Whether a usual test might hold the case: Gaussian, contiguous and called once."""
-    return case.inputs == InputRecipe(seed=case.inputs.seed) and case.probe is None
 
 
 class TorchSubject:
@@ -107,6 +81,7 @@ class TorchSubject:
             rules = {name: passes for name, passes in rules.items() if name not in failed}
             if note and not rules and ran:
                 continue
+            start_case()
             call.kernel = kernel
             try:
                 found = results_of(call)
@@ -117,7 +92,7 @@ class TorchSubject:
             if found is not None and same_bits(found, right) and "empty" not in mutant.after:
                 continue
             changed += 1
-            failed |= {name for name, passes in rules.items() if not passes_rule(passes, found, right)}
+            failed |= {name for name, passes in rules.items() if not passes_rule(passes, found, right.lse)}
             if (
                 not note
                 and (result := run_trial(kernel, call.case, CPU, values=values, diagnose=False)).status in FINDINGS
@@ -135,98 +110,8 @@ def results_of(call: Call) -> Outputs:
     return call.outputs(returned, call.backward(returned) if call.case.backward else ())
 
 
-def as_floats(outputs: Outputs) -> dict[str, torch.Tensor]:
-    return {name: tensor.float() for name, tensor in vars(outputs).items() if isinstance(tensor, torch.Tensor)}
-
-
 def same_bits(found: Outputs, right: Outputs) -> bool:
     return found.repeats(right) and right.repeats(found)
-
-
-def passes_rule(passes: Callable, found: Outputs | None, right: Outputs) -> bool:
-    """Neither rule says anything of the LSE, so both get allclose for it."""
-    if found is None:
-        return False
-    lse_is_close = right.lse is None or torch.allclose(found.lse.float(), right.lse, atol=2e-2, rtol=1e-2)
-    return lse_is_close and passes(as_floats(found))
-
-
-class CudaSubject:
-    """`tensorized-portable` in bf16 at head dims up to 64, with causal masks, windows and any scale."""
-
-    def __init__(self) -> None:
-        from attnbench.impls.in_house import tensorized_portable
-        from attnbench.impls.tensorized.common.request import Options
-        from attnbench.impls.tensorized.runtime import build, gpu
-        from attnbench.impls.tensorized.sm80 import variant
-
-        self.build, spec = build, resolve("tensorized-portable")
-        wanted = ("causal", "window", "scale", "gqa", "unequal", "strides")
-        lacks = tuple(name for name in Kernel(tensorized_portable, spec).info.features if name not in wanted)
-        overrides = {"lacks": (*lacks, "backward", "value-dim"), "dtypes": ("bf16",), "head_dims": (64, 40)}
-        self.kernel = Kernel(tensorized_portable, spec.but(overrides=overrides))
-        request = replace(variant.sample_request(64, 8192), left=99, options=Options(return_lse=True))
-        self.variant = variant.choose_variant(request, gpu.EXAMPLES["H100"])
-        self.original = build.build(self.variant).cubin
-
-        def order(case: Case) -> tuple[bool, bool, int]:
-            """Cases of one build come together, starting with the build that is already compiled."""
-            problem = case.problem
-            return problem.softmax_scale <= 0 or case.probe == "no-lse", problem.window[0] < 0, size_of(case)
-
-        cases = conformance_cases(self.kernel.info, "cuda")
-        self.cases = sorted((case for case in cases if not is_far(case) and case.problem.batch < 2**16), key=order)
-
-    def mutants(self) -> list[Mutant]:
-        return [mutant for path in CUDA_FILES for mutant in cuda_mutants(self.build._shipped(path), path)]
-
-    def test(self, mutant: Mutant) -> Outcome:
-        shipped = self.build._shipped
-        self.build._shipped = lambda path: mutant.source if path == mutant.place else shipped(path)
-        try:
-            if self.build.build(self.variant).cubin == self.original:
-                return Outcome("void", "it compiles to the same code")
-        except RuntimeError:
-            return Outcome("void", "it doesn't compile")
-        passed = 0
-        for case in self.cases:
-            result = run_trial(self.kernel, case, torch.device("cuda", 0), diagnose=False)
-            if result.status in FINDINGS:
-                return Outcome("caught", f"{result.status} after {passed} cases: {result.reason[:60]}")
-            passed += result.status == "ok"
-        return Outcome("survived", f"it passes {passed} of {len(self.cases)} cases")
-
-
-def in_forks(
-    test: Callable[[Mutant], Outcome], mutants: list[Mutant], jobs: int, deadline: float
-) -> Iterator[tuple[Mutant, Outcome]]:
-    """A mutant that kills its process or hangs is caught, as it is in a worker."""
-    context, pending, running = multiprocessing.get_context("fork"), mutants[::-1], {}
-
-    def child(mutant, pipe):
-        pipe.send(test(mutant))
-        os._exit(0)
-
-    while running or (pending and time.monotonic() < deadline):
-        while pending and len(running) < jobs and time.monotonic() < deadline:
-            ours, theirs = context.Pipe(duplex=False)
-            process = context.Process(target=child, args=(pending[-1], theirs))
-            process.start()
-            theirs.close()
-            running[ours] = pending.pop(), process, time.monotonic()
-        ready = wait(running, timeout=1)
-        for pipe, (mutant, process, began) in list(running.items()):
-            if pipe in ready or time.monotonic() - began > TIMEOUT_S:
-                try:
-                    outcome = pipe.recv() if pipe in ready else Outcome("caught", "timeout", RULES)
-                except EOFError:
-                    process.join()
-                    # An exception outside the kernel's call shows nothing of the mutant.
-                    outcome = Outcome("caught", "its process died", RULES) if process.exitcode < 0 else Outcome("error")
-                process.kill()
-                process.join()
-                del running[pipe]
-                yield mutant, outcome
 
 
 def reason_for(mutant: Mutant) -> str | None:
@@ -251,7 +136,9 @@ def main() -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     deadline, total = time.monotonic() + arguments.seconds, Counter()
     for name in ["cuda"] if arguments.cuda else arguments.functions:
-        subject = CudaSubject() if arguments.cuda else TorchSubject(name, arguments.most_size)
+        subject = CudaSubject(arguments.most_size) if arguments.cuda else TorchSubject(name, arguments.most_size)
+        if arguments.cuda:
+            subject.record_original(arguments.jobs)
         mutants = [mutant for mutant in subject.mutants() if arguments.only in mutant.key]
         random.Random(arguments.seed).shuffle(mutants)
         counts = Counter()
@@ -266,10 +153,7 @@ def main() -> None:
         total += counts
     faulty = total["caught"] + total["survived"]
     print(f"{faulty + total['equivalent']} mutants ran; {total['equivalent']} are equivalent. Of the other {faulty}:")
-    for name, count in {
-        "verify": total["caught"],
-        **{rule: total[rule] for rule in RULES if not arguments.cuda},
-    }.items():
+    for name, count in {"verify": total["caught"], **{rule: total[rule] for rule in RULES}}.items():
         print(f"  {name} catches {count} ({count / max(faulty, 1):.1%})")
     sys.exit(total["survived"] + total["error"] > 0)
 

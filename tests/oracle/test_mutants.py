@@ -4,6 +4,7 @@ import math
 import random
 from importlib import resources
 
+import cuda_mutation
 import mutation
 from mutants import cuda_mutants
 
@@ -20,7 +21,7 @@ def test_verify_catches_each_sampled_mutant_that_is_not_equivalent():
 
 
 def test_each_cuda_mutant_changes_one_line():
-    path = mutation.CUDA_FILES[0]
+    path = cuda_mutation.FILES[0]
     source = resources.files("attnbench.impls").joinpath("tensorized", path).read_text()
     mutants = cuda_mutants(source, path)
     assert len(mutants) > 50
