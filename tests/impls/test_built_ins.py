@@ -143,15 +143,18 @@ BACKEND_BUGS["fa3"] = ["zero-scale", *(name for name in OPTIONS if name.startswi
 @pytest.mark.parametrize(
     "impl", [name for name in TABLE if name not in ("flex", "flex-fa4", "fa4", "flash-mla", "sageattention")]
 )
-def test_on_the_gpu(impl):
+@pytest.mark.parametrize("part", range(4))
+def test_on_the_gpu(impl, part):
+    """In parts that can run side by side, since some kernels compile for every option."""
     why_not = kernel.load(registry.resolve(impl)).declaration.unavailable
     if why_not and (reason := why_not(torch.device("cuda", 0))):
         pytest.skip(reason)
     names = [name for name in OPTIONS if name not in BACKEND_BUGS.get(impl, ())]
     # FlashAttention-3 takes so long to compile that it is often built in full for head dim 128 alone.
     dim = 128 if impl == "fa3" else 64
-    cases = [case_of(name, pass_, head_dim=dim) for name in names for pass_ in ("fwd", "bwd")]
-    cases += [case_of(name, head_dim=dim) for name in CACHE_OPTIONS if name not in BACKEND_BUGS.get(impl, ())]
+    cases = [case_of(name, pass_, head_dim=dim) for name in names[part::4] for pass_ in ("fwd", "bwd")]
+    caches = [name for name in CACHE_OPTIONS if name not in BACKEND_BUGS.get(impl, ())]
+    cases += [case_of(name, head_dim=dim) for name in caches[part::4]]
     assert not failures(impl, cases, "cuda:0", allowed=("ok", "unsupported"))
 
 
