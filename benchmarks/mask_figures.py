@@ -39,7 +39,6 @@ class Row:
     dim: int
     mask: object = None
     """Makes the mask function from the length. A row without one has one bias, which all sequences share."""
-    whole_blocks: bool = False
     counts: bool = True
     """Whether the row is part of the geometric mean."""
 
@@ -62,7 +61,7 @@ def random_blocks(length):
 ROWS = {
     "triangle": Row(384, 384, 4, 32),
     "prefix-lm": Row(1, 8192, 16, 128, prefix_lm),
-    "random-blocks": Row(1, 16384, 16, 128, random_blocks, whole_blocks=True),
+    "random-blocks": Row(1, 16384, 16, 128, random_blocks),
     "causal": Row(1, 8192, 16, 128, causal, counts=False),
     "triangle-256": Row(256, 256, 4, 32, counts=False),
     "triangle-700": Row(700, 700, 4, 32, counts=False),
@@ -82,9 +81,6 @@ class Inputs:
             return
         self.mask_mod = row.mask(row.length)
         self.block_mask = planning.block_mask(self.mask_mod, (1, 1, row.length, row.length), self.dout.device)
-        if row.whole_blocks:
-            # No block is partial, so no kernel needs the function.
-            self.block_mask.mask_mod = torch_flex.noop_mask
 
 
 def in_our_layout(q, k, v, **options):
