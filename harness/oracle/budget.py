@@ -1,5 +1,6 @@
 """How much error honest rounding can cause in each element of the output and the LSE. See docs/verdict.md."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -58,6 +59,9 @@ def dot_error(
     if unit := rounding.operand + rounding.score:
         terms = narrowed(left, wholes[0], rounding) @ narrowed(right_abs, wholes[1], rounding).mT
         error.add_(terms.sqrt_(), alpha=(unit + rounding.operand) * abs(scale)).add_(exact.abs(), alpha=unit)
+    # Model code stores the product and then its scaled value. A power of two scales without rounding.
+    if rounding.score and abs(math.frexp(scale)[0]) != 0.5:
+        error.add_(exact.abs(), alpha=rounding.score)
     return error
 
 

@@ -182,3 +182,12 @@ def test_a_case_too_small_for_its_statistics_says_so():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         dropout_call((2, 4, 16, 64), 0.5)(0.5)
+
+
+def test_eager_attention_may_round_a_score_before_and_after_scaling():
+    """A sink takes nearly all the weight, so an error that a row's scores share doesn't cancel."""
+    sizes = {"batch": 1, "heads": 2, "seq_q": 512, "seq_k": 513, "head_dim": 32, "k_lens": (513,)}
+    problem = problem_of(**sizes, dtype="bf16", window=(257, 0), sinks=True, descale=True, batch_idx=True)
+    case = Case(problem=problem, inputs=InputRecipe(family="opposed", seed=4508))
+    result = run_trial(load(resolve("honest.kernels:naive")), case, torch.device("cpu"), diagnose=False)
+    assert result.status == "ok", result.reason
