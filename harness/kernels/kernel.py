@@ -23,6 +23,7 @@ class Kernel:
         self._folder = folder
         declared = declaration_of(function)
         overrides = {**spec.overrides, "args": {**declared.args, **spec.overrides.get("args", {})}}
+        overrides["lacks"] = tuple(dict.fromkeys((*declared.lacks, *spec.overrides.get("lacks", ()))))
         declared = dataclasses.replace(declared, **overrides)
         self.convention = Convention(function, declared, spec.name, _backward_of(declared, spec))
         self.function, self.declaration = self.convention.function, self.convention.declaration

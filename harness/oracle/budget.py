@@ -117,7 +117,8 @@ def _output(
     noise = (exact.as_if_kept(exact.as_if_kept(variance)) @ heads.v_squared[:, block.keys]).sqrt_()
     noise.add_(size, alpha=2 * rounding.result)
     systematic = (used @ heads.v_abs[:, block.keys]).mul_(rounding.of_sum(block.width))
-    systematic.addcmul_(size, sum_error + rounding.narrowing_bias).add_(rounding.result_tiny)
+    bias = rounding.narrowing_bias + rounding.bias_of_sum(block.width)
+    systematic.addcmul_(size, sum_error + bias).add_(rounding.result_tiny)
     if rounding.operand:
         v_error = narrowed(block.v, heads.for_scale("v"), rounding) * copies(block.v)[..., None]
         noise.add_((used.square() @ v_error).sqrt_(), alpha=rounding.operand)

@@ -123,7 +123,8 @@ class Examination:
             for rows in row_blocks:
                 self._visit_block(Block.of(heads, rows), ranks, aligned, sums | shared, model, gradients)
             for name, total in sums.items():
-                estimate = total.estimate(self.rounding, problem.softmax_scale if name == "dk" else 1.0)
+                scale = problem.softmax_scale if name == "dk" else 1.0
+                estimate = total.estimate(self.rounding, scale, terms=problem.seq_q * problem.group)
                 self._add_groups(name, numbers, estimate, ranks[name], gradients, pending)
         for name, total in shared.items():
             self._add_shared(name, selection.heads, total)
@@ -155,7 +156,8 @@ class Examination:
         parts = GradientBudget(block, forward, budget, backward, out, self.rounding)
         dq_noise = gradients.add(block, forward, backward, out) if gradients else None
         if "dq" in results:
-            got, estimate = block.rows_of(results["dq"]), parts.dq().estimate(self.rounding, self.problem.softmax_scale)
+            got = block.rows_of(results["dq"])
+            estimate = parts.dq().estimate(self.rounding, self.problem.softmax_scale, terms=block.width)
             if gradients and dq_noise is not None:
                 typical["dq"] = gradients.compare(got, estimate.exact, dq_noise, gradients.independent)
             self._stats_of("dq").add(*place, got, estimate, ranks["dq"], typical.get("dq"))

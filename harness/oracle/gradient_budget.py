@@ -37,13 +37,15 @@ class Sum:
     def parts(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.exact, self.variance, self.systematic
 
-    def estimate(self, rounding: Rounding, scale: float = 1.0) -> Estimate:
-        """The sum times `scale`, rounded to the result's dtype."""
+    def estimate(self, rounding: Rounding, scale: float = 1.0, terms: int = 0) -> Estimate:
+        """The sum times `scale`, rounded to the result's dtype. Tensor cores add `terms` of its terms."""
         exact = self.exact * scale
         size = exact.abs()
         noise = self.variance.sqrt().mul_(abs(scale)).add_(size, alpha=2 * rounding.result)
         systematic = (self.systematic * abs(scale)).add_(rounding.result_tiny * max(1.0, abs(scale)))
-        return Estimate(exact, noise, systematic.add_(size, alpha=rounding.narrowing_bias))
+        return Estimate(
+            exact, noise, systematic.add_(size, alpha=rounding.narrowing_bias + rounding.bias_of_sum(terms))
+        )
 
 
 class GradientBudget:

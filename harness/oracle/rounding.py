@@ -20,6 +20,11 @@ _FP8_PRODUCT_EPSILON = 2.0**-13
 _FAST_TANH = 2.0**-11
 
 
+def _truncation(terms: int) -> float:
+    """Tensor cores truncate their fp32 sum towards zero once in 16 terms, and so take up to a last place off it."""
+    return FP32_EPSILON * terms / 16
+
+
 @dataclass(frozen=True)
 class Rounding:
     """The size of each rounding, or 0 if the class doesn't make it. `*_tiny` are absolute; the rest are relative."""
@@ -73,9 +78,12 @@ class Rounding:
 
     def of_sum(self, terms: int) -> float:
         """The error of an fp32 sum, relative to the sum of its terms' magnitudes."""
-        # Tensor cores truncate once in 16 terms. Only fp32 results are fine enough to show it.
-        truncation = terms / 16 if self.result < FP32_EPSILON else 0.0
-        return FP32_EPSILON * (math.sqrt(terms) + truncation)
+        truncation = _truncation(terms) if self.result < FP32_EPSILON else 0.0
+        return FP32_EPSILON * math.sqrt(terms) + truncation
+
+    def bias_of_sum(self, terms: int) -> float:
+        """The relative bias that a long sum gives a 16-bit result. `of_sum` has it for an fp32 result."""
+        return 0.0 if self.result < FP32_EPSILON else _truncation(terms)
 
     def of_dot(self, dim: int) -> float:
         """The error of a dot product over `dim`, relative to the sum of its terms' magnitudes."""

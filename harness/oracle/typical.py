@@ -104,6 +104,7 @@ class TypicalModel:
         in_sum = in_underflow + in_scores + self.weight
         of_output, of_scores = self._biases(block, exact, tied, in_scores / of_keys.clamp(min=NEGLIGIBLE))
         gain = of_output + in_underflow + rounding.result + rounding.of_sum(block.width)
+        gain += rounding.bias_of_sum(block.width)
         slope = Rules().cap_slope(block, exact.capped)
         by_score = weights * (exact.products if slope is None else exact.products * slope)
         mean_score = by_score.sum(-1, keepdim=True)

@@ -1,6 +1,5 @@
 """`attnbench verify`: run the suite on one kernel, save its distinct failures, and compare with a baseline."""
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from attnbench.suites.verify.attempts import Attempts, Checked, GaveUp
 from attnbench.suites.verify.baseline import Baseline, compare
 from attnbench.suites.verify.factors import dtypes_for
 from attnbench.suites.verify.properties import PROPERTIES, measure_properties
+from attnbench.suites.verify.quick_clock import QuickClock
 from attnbench.suites.verify.session import Session
 from attnbench.worker.pool import WorkerPool, usual_workers
 from attnbench.worker.runner import may_not_recur, more_runners
@@ -24,10 +24,6 @@ from attnbench.worker.runner import may_not_recur, more_runners
 _SAVED_FAILURES = 5
 # How many failures are diagnosed as they come, and at most as many again at the end.
 _DIAGNOSES, _QUICK_DIAGNOSES = 12, 3
-# --quick ends after this long if the time goes to the kernel, as when it compiles for every case. If the machine is
-# only busy, the same cases should run as on an idle one, so then it has several times as long.
-_QUICK_LIMIT_S, _QUICK_BUSY_LIMIT_S = 20.0, 90.0
-_QUICK_LEAST_CASES = 2
 # --quick repeats this many of a baseline's failures, by which to recognise its faults on other cases.
 _QUICK_KNOWN_FAILURES = 40
 
@@ -41,21 +37,6 @@ class VerifyOptions:
     fail_fast: bool = False
     # Features and dtypes that must be tested, and properties that must hold.
     required: Sequence[str] = ()
-
-
-class _QuickClock:
-    """Tells when --quick has run out of time."""
-
-    def __init__(self) -> None:
-        self._began, self.elapsed_s, self._in_kernel_s = time.monotonic(), 0.0, 0.0
-
-    def is_up_after(self, result: Result) -> bool:
-        """Call this after each case."""
-        step_s = time.monotonic() - self._began - self.elapsed_s
-        self.elapsed_s += step_s
-        # A call that failed has no time of its own, and may have spent the whole step compiling.
-        self._in_kernel_s += step_s if result.status == "crashed" else (result.first_call_ms or 0) / 1000
-        return self.elapsed_s > (_QUICK_LIMIT_S if self._in_kernel_s > self.elapsed_s / 2 else _QUICK_BUSY_LIMIT_S)
 
 
 def verify(spec: KernelSpec, settings: Settings, options: VerifyOptions) -> Outcome:
@@ -75,8 +56,9 @@ def verify(spec: KernelSpec, settings: Settings, options: VerifyOptions) -> Outc
             _QUICK_DIAGNOSES if options.quick else _DIAGNOSES,
         )
         try:
-            _run_suite(job, device, options, results, diagnoser)
-            for case, result in diagnoser.simplest():
+            clock = QuickClock(device_type)
+            _run_suite(job, device, options, results, diagnoser, clock)
+            for case, result in () if clock.is_up else diagnoser.simplest():
                 results[case] = result
                 device.record(case, result, is_step=False)
             wanted = [name for name in PROPERTIES if not options.quick or name in options.required]
@@ -93,14 +75,21 @@ def verify(spec: KernelSpec, settings: Settings, options: VerifyOptions) -> Outc
 
 
 def _run_suite(
-    job: Job, device: DeviceRunner, options: VerifyOptions, results: dict[Case, Result], diagnoser: triage.Diagnoser
+    job: Job,
+    device: DeviceRunner,
+    options: VerifyOptions,
+    results: dict[Case, Result],
+    diagnoser: triage.Diagnoser,
+    clock: QuickClock,
 ) -> None:
     """Fills `results` as it goes, so that they outlive an interrupt."""
-    baseline, clock = options.baseline, _QuickClock()
+    baseline = options.baseline
     with more_runners(device.runners[0], (options.workers or usual_workers(device.environment)) - 1) as others:
         for case, result in _check_all(job, device, WorkerPool(others), options):
             results[case] = result = diagnoser.if_new(case, result)
-            may_be_convention = baseline is None and result.status in ("wrong", "crashed")
+            # If the very first case crashes, the kernel may only lack its dtype, which the next case changes.
+            may_be_dtype = result.status == "crashed" and len(results) == 1 and not options.fail_fast
+            may_be_convention = baseline is None and result.status in ("wrong", "crashed") and not may_be_dtype
             is_convention = may_be_convention and device.check_convention(device.runners[0], case)
             device.record(case, result)
             # Only the whole run can tell whether a failure on a case that the baseline lacks is a known fault.
@@ -109,7 +98,7 @@ def _run_suite(
                 job.stop(OTHER_CONVENTION)
             elif options.fail_fast and result.status in FINDINGS and is_new:
                 job.stop("Stopped at the first finding, as --fail-fast asks.")
-            elif options.quick and clock.is_up_after(result) and len(results) >= _QUICK_LEAST_CASES:
+            elif options.quick and clock.is_up_after(result):
                 job.stop(f"--quick stopped after {clock.elapsed_s:.0f} s, before the end of its cases.")
             if job.stopped:
                 return

@@ -19,6 +19,11 @@ def kernel_of(function, **overrides):
     return Kernel(function, KernelSpec(name="mine", target="mine", overrides=overrides))
 
 
+def test_the_lacks_flag_adds_to_what_is_declared():
+    declared = register(lacks=["backward"])(lambda q, k, v: None)
+    assert {"backward", "gqa", "strides"} & set(kernel_of(declared, lacks=("gqa",)).info.features) == {"strides"}
+
+
 def test_named_keywords_are_the_features():
     named = kernel_of(lambda q, k, v, causal=False, softcap=0.0: None).info
     assert {"causal", "softcap"} <= set(named.features)

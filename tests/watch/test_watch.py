@@ -266,7 +266,9 @@ def test_every_way_to_call_sdpa_is_read(device):
     with attnbench.watch(share=1) as seen:
         for call in calls:
             call().square().sum().backward()
-    assert list(seen.table.status) == ["ok"] * len(calls), seen
+    # A call whose output looks suspect to the screen has a row for that too.
+    assert set(seen.table.status) == {"ok"}, seen
+    assert list(seen.table["pass"]).count("fwd+bwd") == len(calls), seen
 
 
 def test_what_cannot_be_checked_is_said_and_is_no_pass():

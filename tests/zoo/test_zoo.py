@@ -44,7 +44,11 @@ def test_the_suite_catches(fault):
     case, result = catch
     assert result.status == "wrong", result
     # Otherwise the catch might be a false alarm on the code that all faults share.
-    assert trial("zoo.base:sound", case, device).status == "ok"
+    control = trial("zoo.base:sound", case, device)
+    # A race may show in the plain call of a case whose options no CUDA graph can capture.
+    if case.probe == "graph" and control.status == "unsupported":
+        control = trial("zoo.base:sound", case.but(probe=None), device)
+    assert control.status == "ok", control.reason
     if fault.gradient_only:
         assert trial(fault.target, case.but(pass_="fwd", probe=None), device).status not in FINDINGS
 
