@@ -3,6 +3,7 @@
 import ctypes
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,17 +12,18 @@ from tensorized import mods
 pytest.importorskip("cuda.bindings")
 
 from attnbench.impls.tensorized.flex import kernels
+from attnbench.impls.tensorized.flex.gradients import Summing, empty_sums, fraction_bits, to_floats
 from attnbench.impls.tensorized.flex.tracing import trace
 from attnbench.impls.tensorized.runtime.build import sources
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 SIZES = (3, 4, 150, 140)
-# What CUDA and common/indexing.cuh give the traced code.
+# What CUDA and the included headers give the traced code. The approximate instructions are two ulps off.
 PRELUDE = """
 #include <algorithm>
 #include <bit>
 #include <math.h>
-using std::min, std::max; using u32 = unsigned; using i64 = long long;
+using std::min, std::max; using u32 = unsigned; using i64 = long long; using u64 = unsigned long long;
 #define UNROLL
 #define DQ 1
 #define INF INFINITY
@@ -29,6 +31,14 @@ using std::min, std::max; using u32 = unsigned; using i64 = long long;
 #define __uint_as_float std::bit_cast<float>
 #define rsqrtf(x) (1 / sqrtf(x))
 #define atomicAdd(to, x) (*(to) += (x))
+#define atomicMax(to, x) (*(to) = max(*(to), x))
+#define __float_as_uint std::bit_cast<u32>
+#define __double_as_longlong(x) std::bit_cast<i64>(double(x))
+#define __longlong_as_double std::bit_cast<double>
+#define __umul64hi(a, b) u64((unsigned __int128)(a) * (b) >> 64)
+#define reciprocal(x) (0.9999998f / float(x))
+#define divide_approx(a, b) ((a) / (b) * 1.0000002f)
+#define sqrt_approx(x) (sqrtf(x) * 0.9999998f)
 #define asm(...)
 int half_of(int), column_of(int);
 struct Divider { u32 factor, shift; u32 operator()(u32 n) const { return (unsigned long long)n * factor >> shift; } };
@@ -47,18 +57,21 @@ extern "C" void evaluate(const FlexParams* f, int count, const Position* at, flo
 """
 
 
-def on_the_cpu(folder, mask_mod, score_mod, at, scores):
+def on_the_cpu(folder, mask_mod, score_mod, at, scores, summing=Summing.FLOATS, gradients=None):
     """Returns the function's values, its slopes, and the gradient of the values' sum for each captured tensor."""
     traced, tensors = trace(mask_mod, score_mod, scores.device)
     variant = kernels.FlexForwardVariant(dim=64, code=traced.code, mask_mod=traced.has_mask, score_mod=traced.has_score)
-    files = sources(variant)
-    text = files["flex/mods.cuh"].replace("#pragma once", files["generated/config.cuh"])
-    for name, own in (files | {"common/indexing.cuh": PRELUDE}).items():
-        text = text.replace(f'#include "{name}"', own)
-    command = ["g++", "-std=c++20", "-shared", "-fPIC", "-x", "c++", "-", "-o", folder / "mod.so"]
-    subprocess.run(command, input=text + DRIVER, text=True, check=True)
+    files = sources(replace(variant, summing=summing))
+    for name, own in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("" if name.startswith(("common/", "flex/approximate")) else own)
+    text = PRELUDE + files["generated/config.cuh"] + '#include "flex/mods.cuh"' + DRIVER
+    command = ["g++", "-std=c++20", "-shared", "-fPIC", "-I", folder, "-x", "c++", "-", "-o", folder / "mod.so"]
+    subprocess.run(command, input=text, text=True, check=True)
 
-    params, gradients = variant.params().flex, [torch.zeros(tensor.shape) for tensor in tensors]
+    gradients = gradients or [torch.zeros(tensor.shape) for tensor in tensors]
+    params = variant.params().flex
+    params.fraction_bits = fraction_bits(len(at))
     params.integers, params.floats = traced.integers, traced.floats
     for place, (tensor, gradient) in enumerate(zip(tensors, gradients, strict=True)):
         setattr(params, f"tensor_{place}", tensor.data_ptr())
@@ -91,3 +104,62 @@ def test_score_functions_and_their_derivatives(name, sample, tmp_path):
     right_slopes, *right_gradients = torch.autograd.grad(right.sum(), [scores, *learned])
     torch.testing.assert_close([values, slopes], [right, right_slopes])
     torch.testing.assert_close(gradients, right_gradients, rtol=1e-4, atol=1e-3)
+
+
+def test_fixed_point_sums_are_exact_in_any_order(sample, tmp_path):
+    (at, scores), table = sample, torch.zeros(SIZES[2], requires_grad=True)
+    # The elements' sums differ in size by far more than any one fixed point could span.
+    terms = scores.detach() * 2.0 ** (at[:, 2] - 100)
+
+    def gradient(order, folder):
+        sums = [empty_sums(table)]
+        for summing in (Summing.FIND_LARGEST, Summing.FIXED_POINT):
+            given = (at[order], terms[order], summing, sums)
+            on_the_cpu(folder / summing.name, None, lambda s, b, h, q, k: s * table[q], *given)
+        return to_floats(sums[0], fraction_bits(len(at)))
+
+    order = torch.arange(len(at))
+    found = gradient(order, tmp_path / "forwards")
+    assert torch.equal(found, gradient(order.flip(0), tmp_path / "backwards"))
+    right = torch.zeros(len(table), dtype=torch.float64).index_add(0, at[:, 2], terms.double())
+    torch.testing.assert_close(found, right.float(), rtol=2**-23, atol=0)
+
+
+SPECIAL = torch.tensor(
+    [0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -2.5, 49, 7, 1e-30, 1e20, torch.inf, -torch.inf, torch.nan]
+)
+
+
+@pytest.mark.parametrize(
+    ("operation", "ulps"),
+    [
+        (torch.div, 0),
+        (torch.pow, 1),
+        (lambda x, y: x.sqrt(), 0),
+        (lambda x, y: (x * y).clamp(-1e20, 1e20).sin(), 2),
+        (lambda x, y: (x * y).clamp(-1e20, 1e20).cos(), 2),
+    ],
+    ids=["div", "pow", "sqrt", "sin", "cos"],
+)
+def test_the_arithmetic_without_branches_is_accurate(operation, ulps, tmp_path):
+    drawn = torch.randn(2, 100, generator=torch.Generator().manual_seed(0))
+    values = torch.cat([SPECIAL, drawn[0] * (3 * drawn[1]).exp()]).bfloat16().float()
+    at = torch.cartesian_prod(*(torch.arange(size) for size in (1, 1, len(values), len(values))))
+    found, _, _ = on_the_cpu(
+        tmp_path, None, lambda s, b, h, q, k: operation(values[q], values[k]), at, at[:, 0].float()
+    )
+    right = operation(values.double()[at[:, 2]], values.double()[at[:, 3]]).float()
+    small = (values[at[:, 2]] * values[at[:, 3]]).abs() < 1e20 if ulps else slice(None)
+    torch.testing.assert_close(found[small], right[small], rtol=ulps * 2**-23, atol=1e-38 * bool(ulps), equal_nan=True)
+
+
+@pytest.mark.parametrize("divisor", [1, 7, -7, 64, 2**31 - 1])
+def test_wide_integers_divide_as_in_torch(divisor, tmp_path):
+    numbers = torch.tensor([0, 1, -1, 6, 7, -7, -8, 2**31, 2**62 + 3, 2**63 - 1, 1 - 2**63])
+    quotients, remainders = numbers // divisor, numbers % divisor
+    at = torch.arange(len(numbers))[:, None].expand(-1, 4)
+
+    def agrees(b, h, q, k):
+        return (numbers[q] // divisor == quotients[q]) & (numbers[q] % divisor == remainders[q])
+
+    assert on_the_cpu(tmp_path, agrees, None, at, torch.zeros(len(at)))[0].all()

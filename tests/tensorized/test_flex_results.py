@@ -130,3 +130,13 @@ def test_torch_compile_runs_it_unchanged():
         return 2 * flex_attention(q, k, v, lambda s, b, h, i, j: s - (i - j).abs() / 8)
 
     assert torch.equal(torch.compile(attend, backend="eager")(q, k, v), attend(q, k, v))
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 200, 330), (3, 1, 1, 330)], ids=str)
+def test_a_traced_bias_has_a_deterministic_gradient(shape):
+    inputs, bias = leaves(200, 330, dim=128), draw(*shape, dtype=torch.float32, seed=5).requires_grad_()
+    out = attention(*(x.transpose(1, 2) for x in inputs), bias=bias, deterministic=True).transpose(1, 2)
+    first, *others = (torch.autograd.grad(out, bias, inputs[0], retain_graph=True)[0] for _ in range(4))
+    *wide, wide_bias = widened([*inputs, bias])
+    assert_agree(out, [*inputs, bias], mods.exact(*wide, lambda s, *_: s + wide_bias)[0], [*wide, wide_bias])
+    assert all(torch.equal(first, other) for other in others)

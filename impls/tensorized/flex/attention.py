@@ -8,7 +8,8 @@ from torch import Tensor
 from attnbench.impls.tensorized.common.layouts import Layout, Tensors, side_tensors
 from attnbench.impls.tensorized.common.request import Options, check_qkv
 from attnbench.impls.tensorized.flex.blocks import block_lists, mask_in_tiles
-from attnbench.impls.tensorized.flex.tracing import Mod, trace
+from attnbench.impls.tensorized.flex.memo import trace_or_recall
+from attnbench.impls.tensorized.flex.tracing import Mod
 from attnbench.impls.tensorized.runtime import dispatch
 
 if TYPE_CHECKING:
@@ -34,8 +35,6 @@ class _Attend(torch.autograd.Function):
         options = ctx.options._replace(
             deterministic=ctx.options.deterministic or torch.are_deterministic_algorithms_enabled()
         )
-        if sums and options.deterministic:
-            raise NotImplementedError("tensorized has no deterministic gradient for a bias or a captured tensor")
         tensors = inputs | {name.replace("tensor", "gradient"): each for name, each in sums.items()}
         tensors |= side_tensors(dlse=dlse, out=out, lse=lse) | {"dout": torch.zeros_like(out) if dout is None else dout}
         gradients = dict(zip("qkv", dispatch.backward(tensors, options), strict=True)) | sums
@@ -53,17 +52,24 @@ def attend(
     if torch.compiler.is_compiling():
         # The functions are traced here, and not by torch.compile, which breaks its graph around the call.
         return cast(Tensor, torch.compiler.disable(attend)(q, k, v, options, score_mod, mask))
-    if torch.is_autocast_enabled():
-        q, k, v = (x.to(torch.get_autocast_dtype("cuda")) for x in (q, k, v))
-    check_qkv(*map(Layout.of, (q, k, v)), packed=False)
-    tensors: Tensors = {"q": q, "k": k, "v": v}
+    tensors = _operands(q, k, v)
+    check_qkv(*map(Layout.of, tensors.values()), packed=False)
     if mask is not None and not callable(mask):
         lists = block_lists(mask, q, k)
         tensors |= {"key_lists": lists.key_lists, "query_lists": lists.query_lists}
         mask = mask_in_tiles(mask, lists)
-    mods, captured = trace(mask, score_mod, q.device)
+    mods, captured = trace_or_recall(mask, score_mod, q.device)
     tensors |= {f"tensor_{place}": tensor for place, tensor in enumerate(captured)}
-    options = options._replace(mods=mods)
+    return _run(tensors, options._replace(mods=mods))
+
+
+def _operands(q: Tensor, k: Tensor, v: Tensor) -> Tensors:
+    if torch.is_autocast_enabled():
+        q, k, v = (x.to(torch.get_autocast_dtype("cuda")) for x in (q, k, v))
+    return {"q": q, "k": k, "v": v}
+
+
+def _run(tensors: Tensors, options: Options) -> Tensor | tuple[Tensor, Tensor]:
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())):
         return dispatch.forward(tensors, options)
     out, lse = _Attend.apply(options._replace(return_lse=True), tuple(tensors), *tensors.values())  # type: ignore[no-untyped-call]
@@ -71,7 +77,7 @@ def attend(
 
 
 class Modifiers(NamedTuple):
-    """The arguments of `attention` that need traced functions, and ALiBi, which then becomes one too."""
+    """The arguments of `attention` that change or hide scores. Beside any of the others, ALiBi is traced too."""
 
     bias: Tensor | None
     mask: Tensor | None
@@ -80,13 +86,22 @@ class Modifiers(NamedTuple):
     alibi_slopes: Tensor | None
 
 
-def _reader(name: str, tensor: Tensor, scores: tuple[int, ...]) -> Mod:
-    """Reads a tensor that broadcasts to the scores. Consecutive sequences may share an entry of its first axis."""
-    tensor = tensor[(None,) * max(4 - tensor.ndim, 0)]
+def _like_scores(name: str, tensor: Tensor, scores: tuple[int, ...]) -> Tensor:
+    """Gives a tensor the four axes of the scores. Consecutive sequences may share an entry of the first."""
+    tensor = tensor[(None,) * (4 - tensor.ndim)] if tensor.ndim < 4 else tensor
     fits = all(size in (1, wanted) for size, wanted in zip(tensor.shape[1:], scores[1:], strict=False))
     if tensor.ndim > 4 or not fits or not len(tensor) or scores[0] % len(tensor):
         raise ValueError(f"{name} of shape {tuple(tensor.shape)} doesn't broadcast to the scores, {scores}")
-    sharing = max(scores[0] // len(tensor), 1)
+    if 0 in tensor.stride() and not (tensor.requires_grad and torch.is_grad_enabled()):
+        # What the caller has expanded is shared all the same.
+        return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    return tensor
+
+
+def _reader(tensor: Tensor | None, sequences: int) -> Mod | None:
+    if tensor is None:
+        return None
+    sharing = max(sequences // len(tensor), 1)
 
     def read(batch: Any, *rest: Any) -> Any:
         return tensor[
@@ -100,25 +115,32 @@ def attend_modified(
     q: Tensor, k: Tensor, v: Tensor, options: Options, given: Modifiers
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The order is the scale, softcap, score_mod, the bias and ALiBi, and then the masks."""
+    if torch.compiler.is_compiling():
+        return cast(Tensor, torch.compiler.disable(attend_modified)(q, k, v, options, given))
     if not q.ndim == k.ndim == 4:
         raise ValueError(f"with a mask or bias, q and k must be (batch, seq, heads, dim), not {q.shape} and {k.shape}")
     scores, cap, slopes = (len(q), q.shape[2], q.shape[1], k.shape[1]), options.softcap, given.alibi_slopes
     if given.mask is not None and given.mask.dtype != torch.bool:
         raise ValueError(f"mask must be boolean, not {given.mask.dtype}: pass numbers as a bias")
-    bias = None if given.bias is None else _reader("bias", given.bias, scores)
-    mask = None if given.mask is None else _reader("mask", given.mask, scores)
-    slope = None if slopes is None else _reader("alibi_slopes", slopes[..., None, None], scores)
+    named = {
+        "bias": given.bias,
+        "mask": given.mask,
+        "alibi_slopes": None if slopes is None else slopes[..., None, None],
+    }
+    dense = {name: _like_scores(name, tensor, scores) for name, tensor in named.items() if tensor is not None}
+    bias, mask, slope = (_reader(dense.get(name), len(q)) for name in named)
     # A BlockMask's full blocks skip the mask function, so a dense mask beside one goes into the score function.
     hides = mask if given.block_mask is not None else None
+    given_mod, shift = given.score_mod, scores[3] - scores[2]
 
     def score_mod(score: Any, *at: Any) -> Any:
         score = cap * torch.tanh(score * (1 / cap)) if cap else score
-        score = score if given.score_mod is None else given.score_mod(score, *at)
+        score = score if given_mod is None else given_mod(score, *at)
         score = score if bias is None else score + bias(*at)
-        score = score if slope is None else score - slope(*at) * abs(at[2] + (scores[3] - scores[2]) - at[3])
+        score = score if slope is None else score - slope(*at) * abs(at[2] + shift - at[3])
         return score if hides is None else torch.where(hides(*at), score, -torch.inf)
 
-    modified = cap or any(each is not None for each in (given.score_mod, bias, slope, hides))
+    modified = cap or any(each is not None for each in (given_mod, bias, slope, hides))
     visible = mask if given.block_mask is None else given.block_mask
     return attend(q, k, v, options._replace(softcap=0.0), score_mod if modified else None, visible)
 

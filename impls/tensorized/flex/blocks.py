@@ -95,12 +95,12 @@ def block_lists(mask: "BlockMask", q: Tensor, k: Tensor) -> BlockLists:
 
 def mask_in_tiles(mask: "BlockMask", lists: BlockLists) -> Mod:
     """The mask function for partial tiles. If they cover several blocks, some of those may be hidden or full."""
-    states, (block_q, block_k) = lists.states, mask.BLOCK_SIZE
+    states, (block_q, block_k), mask_mod = lists.states, mask.BLOCK_SIZE, mask.mask_mod
     if states is None:
-        return mask.mask_mod
+        return mask_mod
 
     def visible(batch: Any, head: Any, query: Any, key: Any) -> Any:
         state = states[batch * (len(states) > 1), head * (states.shape[1] > 1), query // block_q, key // block_k]
-        return (state == FULL) | ((state == PARTIAL) & mask.mask_mod(batch, head, query, key))
+        return (state == FULL) | ((state == PARTIAL) & mask_mod(batch, head, query, key))
 
     return visible

@@ -12,12 +12,13 @@ from attnbench.impls.tensorized.common.backward.variant import PARAMS as BACKWAR
 from attnbench.impls.tensorized.common.backward.variant import choose_tilings
 from attnbench.impls.tensorized.common.layouts import Tensors
 from attnbench.impls.tensorized.common.request import PORTABLE, Mods, Request
+from attnbench.impls.tensorized.flex.gradients import Summing, empty_sums, fraction_bits, to_floats
 from attnbench.impls.tensorized.flex.program import MOST_FLOATS, MOST_INTEGERS, MOST_TENSORS
 from attnbench.impls.tensorized.flex.tracing import trace
 from attnbench.impls.tensorized.runtime.build import Variant
 from attnbench.impls.tensorized.runtime.gpu import GpuSpec
 from attnbench.impls.tensorized.runtime.launch import Address
-from attnbench.impls.tensorized.runtime.params import F32, I64, POINTER, CStruct, c_struct
+from attnbench.impls.tensorized.runtime.params import F32, I32, I64, POINTER, CStruct, c_struct
 from attnbench.impls.tensorized.sm90_backward.backward import BackwardVariant
 from attnbench.impls.tensorized.sm90_forward import forward as sm90_forward
 from attnbench.impls.tensorized.sm90_forward.variant import PARAMS as FORWARD_PARAMS
@@ -32,8 +33,9 @@ _FLEX_PARAMS = c_struct(
     (I64 * MOST_INTEGERS, "integers"),
     (F32 * MOST_FLOATS, "floats"),
     (F32, "scale"),
+    (I32, "fraction_bits"),
 )
-_POINTERS = f"const void *{', *'.join(_TENSORS)}; float *{', *'.join(_GRADIENTS)};\n"
+_POINTERS = f"const void *{', *'.join(_TENSORS)}; void *{', *'.join(_GRADIENTS)};\n"
 
 
 def _with_flex(params: CStruct) -> CStruct:
@@ -47,6 +49,7 @@ class _Traced(Variant):
     score_mod: bool = False
     sparse: bool = False
     """Whether there are lists of the tiles to visit."""
+    summing: Summing = Summing.FLOATS
 
     def macros(self) -> dict[str, int]:
         return super().macros() | {"flex": True, "most_integers": MOST_INTEGERS, "most_floats": MOST_FLOATS}
@@ -95,14 +98,21 @@ class _FlexRequest(Request):
         batch_step, head_step, tile_step, _ = (stride * (size > 1) for size, stride in axes)
         tiles = {"lists": Address(self.lists), "batch_step": batch_step, "head_step": head_step, "tile_step": tile_step}
         flex = {"tiles": tiles, "integers": mods.integers, "floats": mods.floats, "scale": self.scale}
+        flex["fraction_bits"] = _fraction_bits(self)
         # A score function gives scores that are scaled already.
         return super().values() | {"flex": flex} | ({"scale": math.log2(math.e)} if mods.has_score else {})
 
 
+def _fraction_bits(r: Request) -> int:
+    loads = (r.options.mods or Mods()).code.count("add_gradient(")
+    return fraction_bits(loads * r.batch * r.heads * r.seq_q * r.seq_k)
+
+
 def serves(request: Request, gpu: GpuSpec) -> bool:
-    if request.options.mods is not None and (not gpu.is_hopper or request.options.impl == PORTABLE):
+    modified = request.options.mods is not None
+    if modified and (not gpu.is_hopper or request.options.impl == PORTABLE):
         raise NotImplementedError("tensorized takes masks, biases and their functions only on an H100 or H200")
-    return request.options.mods is not None
+    return modified
 
 
 def _switches(mods: Mods | None, *, sparse: bool) -> dict[str, Any]:
@@ -128,6 +138,25 @@ def prepare_forward(r: Request, gpu: GpuSpec) -> Callable[[Tensors], None]:
 def prepare_backward(r: Request, gpu: GpuSpec) -> Callable[[Tensors], None]:
     switches = _switches(r.options.mods, sparse="key_lists" in r.layouts)
     passes = [replace(each, bf16=r.bf16, **switches) for each in choose_tilings(r, _BACKWARD)]
+    gradients = [name for name in _GRADIENTS if name in r.layouts]
+    if not (gradients and r.options.deterministic):
+        return _prepare_passes(r, gpu, passes)
+    # A deterministic call's last pass gives dQ, and so it is the one that adds to these gradients.
+    *others, last = passes
+    find_largest = _prepare_passes(r, gpu, [replace(last, summing=Summing.FIND_LARGEST)])
+    add_terms, bits = _prepare_passes(r, gpu, [*others, replace(last, summing=Summing.FIXED_POINT)]), _fraction_bits(r)
+
+    def launch(tensors: Tensors) -> None:
+        sums = {name: empty_sums(tensors[name]) for name in gradients}
+        find_largest(tensors | sums)
+        add_terms(tensors | sums)
+        for name in gradients:
+            tensors[name].copy_(to_floats(sums[name], bits))
+
+    return launch
+
+
+def _prepare_passes(r: Request, gpu: GpuSpec, passes: list[FlexBackwardVariant]) -> Callable[[Tensors], None]:
     lists = {True: "query_lists", False: "key_lists"}
     return prepare_passes(
         r, gpu, passes, lambda variant: _FlexRequest(**vars(r), lists=lists[variant.keys_resident]).values()

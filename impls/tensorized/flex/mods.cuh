@@ -1,6 +1,7 @@
 // What the Hopper kernels call for a traced mask or score function, and what the traced code calls in turn.
 #pragma once
-#include "common/indexing.cuh"
+#include "flex/arithmetic.cuh"
+#include "flex/gradients.cuh"
 
 // For each tile of 128 rows, the list of the tiles that it sees on the other side: their count, then an entry for
 // each. An entry is 4 times the tile's first row, plus its state. See blocks.py.
@@ -25,6 +26,7 @@ struct FlexParams {
   i64 integers[MOST_INTEGERS];
   float floats[MOST_FLOATS];
   float scale;
+  int fraction_bits;
 };
 
 struct Position {
@@ -52,41 +54,6 @@ DEVICE float load(const Half* from) {
 // Negative indices count from the end. Functions also run on the positions that pad a tile, so indices are clamped.
 template <class T>
 DEVICE int wrap(T index, int size) { return min(max(index < 0 ? index + size : index, T(0)), T(size - 1)); }
-
-// Only the pass that gives dQ adds to the gradients of captured tensors, so that each score counts once.
-DEVICE void add_gradient(float* to, float gradient) {
-#if DQ
-  // The comparison also drops NaN, which a hidden score may give.
-  if (fabsf(gradient) > 0) atomicAdd(to, gradient);
-#endif
-}
-
-// Division rounds down, as in Python.
-template <class T>
-DEVICE T floor_divide(T a, T b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-DEVICE float floor_divide(float a, float b) { return floorf(a / b); }
-DEVICE int floor_divide(int a, Divider by) { return by(a ^ a >> 31) ^ a >> 31; }
-
-// NaN wins, as in torch.
-template <class T>
-DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
-template <class T>
-DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
-DEVICE float share_below(float a, float b) { return a < b ? 1 : a == b ? 0.5f : 0; }
-
-template <class T>
-DEVICE T sign_of(T a) { return (a > 0) - (a < 0); }
-template <class T>
-DEVICE T invert(T a) { return ~a; }
-DEVICE bool invert(bool a) { return !a; }
-
-DEVICE float power(float base, float exponent) { return powf(base, exponent); }
-template <class T>
-DEVICE T power(T base, T exponent) {
-  T result = exponent >= 0 || base == 1 || base == -1;
-  for (T left = abs(exponent); left > 0; left /= 2, base *= base) result *= left % 2 ? base : 1;
-  return result;
-}
 
 #include "generated/mods.cuh"
 

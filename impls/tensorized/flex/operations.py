@@ -30,7 +30,7 @@ def _logical(symbol: str) -> Operation:
     return Operation(f"bool({{0}}) {symbol} bool({{1}})", result="bool")
 
 
-# The keys are torch's names. The helpers that the code calls are in mods.cuh.
+# The keys are torch's names. The helpers that the code calls are in arithmetic.cuh.
 OPERATIONS = {
     "add": Operation("{0} + {1}", ("1", "1")),
     "sub": Operation("{0} - {1}", ("1", "-1")),
@@ -45,20 +45,20 @@ OPERATIONS = {
     "clamp_min": Operation("maximum({0}, {1})", ("float({0} >= {1})", "float({0} < {1})")),
     "clamp_max": Operation("minimum({0}, {1})", ("float({0} <= {1})", "float({0} > {1})")),
     "relu": Operation("maximum({0}, decltype({0})(0))", ("float({0} > 0)",)),
-    "pow": Operation("power({0}, {1})", ("{1} * powf({0}, {1} - 1)", "{y} * logf({0})"), least="int"),
-    "true_divide": _real("{0} / {1}", "1 / {1}", "-{y} / {1}"),
-    "reciprocal": _real("1 / {0}", "-{y} * {y}"),
+    "pow": Operation("power({0}, {1})", ("{1} * power({0}, {1} - 1)", "{y} * logf({0})"), least="int"),
+    "true_divide": _real("divide({0}, {1})", "divide(1, {1})", "divide(-{y}, {1})"),
+    "reciprocal": _real("divide(1, {0})", "-{y} * {y}"),
     "exp": _real("expf({0})", "{y}"),
     "exp2": _real("exp2f({0})", "{y} * 0.6931471805599453f"),
-    "log": _real("logf({0})", "1 / {0}"),
-    "log2": _real("log2f({0})", "1.4426950408889634f / {0}"),
-    "log1p": _real("log1pf({0})", "1 / (1 + {0})"),
-    "sqrt": _real("sqrtf({0})", "0.5f / {y}"),
-    "rsqrt": _real("rsqrtf({0})", "-0.5f * {y} / {0}"),
+    "log": _real("logf({0})", "divide(1, {0})"),
+    "log2": _real("log2f({0})", "divide(1.4426950408889634f, {0})"),
+    "log1p": _real("log1pf({0})", "divide(1, 1 + {0})"),
+    "sqrt": _real("square_root({0})", "divide(0.5f, {y})"),
+    "rsqrt": _real("rsqrtf({0})", "divide(-0.5f * {y}, {0})"),
     "tanh": _real("tanhf({0})", "fmaf(-{y}, {y}, 1)"),
-    "sigmoid": _real("1 / (1 + expf(-{0}))", "{y} * (1 - {y})"),
-    "sin": _real("sinf({0})", "cosf({0})"),
-    "cos": _real("cosf({0})", "-sinf({0})"),
+    "sigmoid": _real("divide(1, 1 + expf(-{0}))", "{y} * (1 - {y})"),
+    "sin": _real("sine({0})", "cosine({0})"),
+    "cos": _real("cosine({0})", "-sine({0})"),
     "floor": _real("floorf({0})"),
     "ceil": _real("ceilf({0})"),
     "round": _real("rintf({0})"),

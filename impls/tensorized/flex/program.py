@@ -95,7 +95,12 @@ class Program:
         return result
 
     def floor_divide(self, dividend: Variable, divisor: int) -> Variable:
-        """Divides a 32-bit integer by a positive number that the host knows, with a multiplication."""
+        """Divides an integer by a positive number that the host knows, with a multiplication."""
+        if dividend.c_type == "i64":
+            bits = (divisor - 1).bit_length()
+            # The factor's top bit is set, so it travels as a negative number.
+            factor, shift = self._integer(-(-(2 ** (63 + bits)) // divisor) - 2**64, "u64"), self._integer(bits, "u32")
+            return self.define("i64", f"floor_divide({dividend.name}, WideDivider{{{factor}, {shift}}})")
         factor, shift = (self._integer(each, "u32") for each in divider(divisor).values())
         return self.define("int", f"floor_divide({dividend.name}, Divider{{{factor}, {shift}}})")
 
@@ -117,7 +122,7 @@ class Program:
         if differentiable:
             strides = tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(tensor.ndim))
             offset = self._offset(wrapped, tensor.shape, strides)
-            self._adjoints.append(f"add_gradient(f.gradient_{place} + {offset}, d_{result.name});")
+            self._adjoints.append(f"add_gradient(f.gradient_{place}, {offset}, d_{result.name}, f.fraction_bits);")
         return result
 
     def _offset(self, indices: list[Variable], shape: tuple[int, ...], strides: tuple[int, ...]) -> str:

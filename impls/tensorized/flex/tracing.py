@@ -1,6 +1,6 @@
 """Runs a mask or score function on symbols, which write down what is done to them.
 
-A function is traced at every call. That takes microseconds, and sees whatever its closure holds at that moment.
+A trace sees whatever the function's closure holds at that moment. memo.py knows when an earlier one still stands.
 """
 
 import functools
@@ -38,7 +38,7 @@ class Symbol:
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", repr(function)), kwargs or {}
         if name == "__getitem__":
-            return _Indexed(args[0], ())[args[1]]
+            return Indexed(args[0], ())[args[1]]
         symbol = next((each for each in (*args, *kwargs.values()) if isinstance(each, Symbol)), None)
         return _refuse(f"torch.{name}") if symbol is None else symbol.call(name, *args, **kwargs)
 
@@ -85,7 +85,7 @@ class Symbol:
         if isinstance(value, bool | int | float):
             return self.program.number(value)
         _refuse(
-            "a whole tensor, or one with axes left unindexed," if isinstance(value, Tensor | _Indexed) else repr(value)
+            "a whole tensor, or one with axes left unindexed," if isinstance(value, Tensor | Indexed) else repr(value)
         )
 
 
@@ -97,7 +97,7 @@ for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), "neg", "abs", "invert
     _forward_operator(_name)
 
 
-class _Indexed:
+class Indexed:
     """A captured tensor with some of its axes indexed. Once all are, its element is loaded."""
 
     def __init__(self, tensor: Tensor, indices: tuple[Any, ...]) -> None:
@@ -106,7 +106,7 @@ class _Indexed:
     def __getitem__(self, more: Any) -> Any:
         indices = (*self.indices, *(more if isinstance(more, tuple) else (more,)))
         if len(indices) < self.tensor.ndim:
-            return _Indexed(self.tensor, indices)
+            return Indexed(self.tensor, indices)
         if len(indices) > self.tensor.ndim:
             raise IndexError(f"{len(indices)} indices into a captured tensor of shape {tuple(self.tensor.shape)}")
         symbol = next(index for index in indices if isinstance(index, Symbol))
@@ -122,8 +122,14 @@ def _cheaper(name: str, first: Any, second: Any = None) -> Any:
         return first
     if name == "pow" and type(second) is int and 1 <= second <= 4:
         return functools.reduce(operator.mul, [first] * second)
-    if name in ("floor_divide", "remainder") and c_type == "int" and type(second) is int and 0 < second < 2**31:
-        quotient: Any = first.like(first.program.floor_divide(first.variable, second))
+    if (
+        name in ("floor_divide", "remainder")
+        and c_type in ("int", "i64")
+        and type(second) is int
+        and 0 < abs(second) < 2**31
+    ):
+        dividend = first if second > 0 else first.call("neg", first)
+        quotient: Any = first.like(first.program.floor_divide(dividend.variable, abs(second)))
         return quotient if name == "floor_divide" else first - quotient * second
     return None
 
@@ -175,6 +181,7 @@ _COMPOSITES: Mapping[str, Callable[..., Any]] = {
     "new_ones": lambda symbol, x, size, **options: _filled(symbol, x, 1, **options),
     "new_zeros": lambda symbol, x, size, **options: _filled(symbol, x, 0, **options),
 }
+TRACED_NAMES = frozenset((*OPERATIONS, *SYNONYMS, *_COMPOSITES, *_CASTS))
 
 
 def trace(mask_mod: Mod | None, score_mod: Mod | None, device: torch.device) -> tuple[Mods, list[Tensor]]:
