@@ -13,7 +13,7 @@ from attnbench.impls.tensorized.flex.attention import Modifiers, attend_modified
 from attnbench.impls.tensorized.flex.tracing import Mod
 from attnbench.impls.tensorized.runtime import dispatch
 from attnbench.impls.tensorized.runtime.tracing import is_recorded, needs_operator, refuse_tangents
-from attnbench.impls.tensorized.torch_op import OpArguments, forward_op
+from attnbench.impls.tensorized.torch_op import OpArguments, eager_op, forward_op
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -107,7 +107,7 @@ def attention(
         if trains:
             where = "over a KV cache" if options.cached else "into out"
             raise NotImplementedError(f"tensorized has no backward pass {where}: use torch.no_grad()")
-    elif trains or needs_operator(q):
+    elif (watched := needs_operator(q, k, v)) or trains:
         refuse_tangents(inputs)
         arguments = OpArguments(
             q=q,
@@ -129,7 +129,7 @@ def attention(
             dropout_p=options.dropout_p,
             dropout_seed=seed,
         )
-        result: tuple[Tensor, Tensor] = forward_op(*arguments)
+        result: tuple[Tensor, Tensor] = (forward_op if watched else eager_op)(*arguments)
         return result if return_lse else result[0]
 
     # The operator costs more than a launch, so a plain call goes around it.

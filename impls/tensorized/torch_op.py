@@ -1,5 +1,6 @@
 """The kernels as `torch.ops.attnbench.tensorized`, for autograd, autocast, tracing and `torch.compile`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from attnbench.impls.tensorized.common.layouts import Tensors, side_tensors
 from attnbench.impls.tensorized.common.request import Options
 from attnbench.impls.tensorized.runtime import dispatch
+from attnbench.impls.tensorized.runtime.tracing import needs_operator
 
 
 class OpArguments(NamedTuple):
@@ -118,14 +120,43 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
     ctx.save_for_backward(*output, *map(ctx.settings.pop, _TENSORS))
 
 
+def _is_watched(*gradients: Tensor | None) -> bool:
+    """Whether anything must see the backward pass as an operator: a second derivative, a tracer or a transform."""
+    given = [x for x in gradients if x is not None]
+    return (
+        torch.is_grad_enabled()
+        or not given
+        or needs_operator(*given)
+        or any(map(torch._C._functorch.is_legacy_batchedtensor, given))
+    )
+
+
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, *saved = ctx.saved_tensors
     call = OpArguments(**ctx.settings, **dict(zip(_TENSORS, saved, strict=True)))
-    found = backward_op(torch.zeros_like(out) if dout is None else dout, dlse, out, lse, *call)
+    backward = backward_op if _is_watched(dout, dlse) else _backward
+    found = backward(torch.zeros_like(out) if dout is None else dout, dlse, out, lse, *call)
     gradients = dict(zip(_DIFFERENTIABLE, found, strict=True))
     # torch leaves out the last arguments where they have their default values.
     wanted = zip(call._fields, ctx.needs_input_grad, strict=False)
     return tuple(gradients[name] if is_wanted else None for name, is_wanted in wanted)
+
+
+class _EagerAttention(torch.autograd.Function):
+    """The operator for calls that only autograd sees. It leaves out the dispatcher, which costs more than the rest."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        output = _forward(*arguments)
+        _setup_context(ctx, arguments, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _differentiate(ctx, *gradients)
+
+
+eager_op: Callable[..., tuple[Tensor, Tensor]] = _EagerAttention.apply
 
 
 def _refuse_second_derivative(*_: Any) -> NoReturn:

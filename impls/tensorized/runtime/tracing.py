@@ -10,12 +10,13 @@ _PROXY = torch._C._TorchDispatchModeKey.PROXY
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
-def needs_operator(q: Tensor) -> bool:
+def needs_operator(*tensors: Tensor) -> bool:
     """Whether anything but autograd must see the call."""
     return (
         torch.compiler.is_compiling()
-        or type(q) is not Tensor
-        or torch.is_autocast_enabled()
+        or type(tensors[0]) is not Tensor
+        or tensors[0].is_meta
+        or (torch.is_autocast_enabled() and any(x.dtype != torch.get_autocast_dtype("cuda") for x in tensors))
         or torch._C._len_torch_dispatch_stack() > 0
         or _tracer() is not None
     )
