@@ -3,8 +3,8 @@
 #pragma once
 #include "sm90_forward/storage.cuh"
 
-template <int STAGES, int COUNT>
-DEVICE void load_block(Ring<STAGES>& ring, char (&buffers)[STAGES][COUNT][KV_PANEL_BYTES], const TensorMap& map, Origin at) {
+template <int COUNT, int STAGES, class Buffer>
+DEVICE void load_block(Ring<STAGES>& ring, Buffer (&buffers)[STAGES], const TensorMap& map, Origin at) {
   const u32 to = shared_address(buffers) + ring.stage() * sizeof(buffers[0]);
   ring.wait_until_empty();
   barrier_expect(ring.full(), COUNT * KV_PANEL_BYTES);
@@ -49,12 +49,12 @@ DEVICE void load_tiles(const Params& p, Storage& shared) {
       k_ring.wait_until_empty();
       shared.entries[k_ring.stage()] = entry, at.row = entry >> 2;
 #endif
-      load_block(k_ring, shared.k, p.k, at);
-      if (values.row >= 0) load_block(v_ring, shared.v, p.v, values);
+      load_block<PANELS>(k_ring, shared.k, p.k, at);
+      if (values.row >= 0) load_block<VALUE_PANELS>(v_ring, shared.v, p.v, values);
       values = at;
       if (block == 0 && !queries_first) load_queries(p, shared, tile.q, number);
       if (block == max(blocks - TileQueue::NOTICE, 0)) shared.tiles.ask_for_next();
     }
   }
-  if (values.row >= 0) load_block(v_ring, shared.v, p.v, values);
+  if (values.row >= 0) load_block<VALUE_PANELS>(v_ring, shared.v, p.v, values);
 }

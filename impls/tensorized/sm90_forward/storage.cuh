@@ -11,7 +11,7 @@ constexpr bool Q_LOADS_AHEAD = Q_STAGES > 1 || Q_ALL_IN_REGISTERS;
 struct Storage {
   char q[WARPGROUPS][Q_STAGES][PANELS][Q_PANEL_BYTES];
   char k[K_STAGES][PANELS][KV_PANEL_BYTES];
-  char v[V_STAGES][VALUE_PANELS][KV_PANEL_BYTES];
+  char v[V_STAGES][VALUE_PANELS + ONES_PANEL][KV_PANEL_BYTES];
   u32 ones[16 * ROW_BYTES / 4];  // after v, since the distance between panels is unsigned
 #if STAGED_OUTPUT
   char out[4 * WARPGROUPS][VALUE_PANELS][OUT_PANEL_BYTES];
@@ -32,6 +32,9 @@ struct Storage {
       v_ring.init(4 * WARPGROUPS);
     }
     for (int i = threadIdx.x; i < sizeof(ones) / 4; i += blockDim.x) ones[i] = TWO_ONES;
+    if constexpr (ONES_PANEL)
+      for (int i = threadIdx.x; i < KV_PANEL_BYTES / sizeof(uint4); i += blockDim.x)
+        UNROLL for (auto& stage : v) reinterpret_cast<uint4*>(stage + VALUE_PANELS)[i] = {TWO_ONES, TWO_ONES, TWO_ONES, TWO_ONES};
     fence_proxy_async();
     __syncthreads();
   }

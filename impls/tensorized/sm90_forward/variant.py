@@ -44,6 +44,8 @@ class ForwardVariant(ForwardFeatures):
     """How many of a thread's exponentials are taken before the previous product with V has finished."""
     staged_output: bool = True
     """The output leaves through shared memory and TMA, not straight from registers."""
+    ones_panel: bool = False
+    """The row sum's ones follow each stage of V, which must fill its panels. That takes more shared memory."""
 
     # How the softmax is done.
     shift: bool = False
@@ -69,16 +71,21 @@ class ForwardVariant(ForwardFeatures):
     def shared_bytes(self) -> int:
         key_rows = self.tile_rows * self.q_stages + self.block_keys * self.k_stages
         value_rows = self.tile_rows * self.staged_output + self.block_keys * self.v_stages
-        ones_rows = 16
+        ones_rows = 16 + self.block_keys * self.v_stages * self.ones_panel
         return 128 * (count_panels(self.dim) * key_rows + count_panels(self.value_dim) * value_rows + ones_rows) + 1024
 
     def macros(self) -> dict[str, int]:
         producer, consumer = {2: (24, 240), 3: (32, 160)}[self.warpgroups]
         registers = {"producer_registers": producer, "consumer_registers": consumer}
-        return super().macros() | registers | {"quantized": False, "value_dim": self.value_dim}
+        return (
+            super().macros()
+            | registers
+            | {"quantized": False, "value_dim": self.value_dim, "ones_panel": self.ones_panel and self.row_sum}
+        )
 
     def generated(self) -> dict[str, str]:
         widths = {self.block_keys, self.value_dim, PANEL_COLUMNS + 8, self.value_dim - PANEL_COLUMNS} - {0}
+        widths |= {self.value_dim + 8} if self.ones_panel else set()
         return {"generated/wgmma.cuh": wgmma_header(widths, bf16=self.bf16)}
 
 
@@ -86,7 +93,7 @@ _TILINGS = (
     ForwardVariant(dim=64, k_stages=4, v_stages=4, q_register_steps=4, early_exps=16),
     ForwardVariant(dim=80, q_register_steps=5),
     ForwardVariant(dim=96, q_register_steps=6),
-    ForwardVariant(dim=128, q_register_steps=8, k_stages=3, early_exps=16),
+    ForwardVariant(dim=128, q_register_steps=8, early_exps=32, ones_panel=True),
     ForwardVariant(dim=192, narrow_values=128, q_register_steps=8, staged_output=False),
     ForwardVariant(dim=192, block_keys=96, staged_output=False),
     # Here the row sum costs 1%. It stays because dividing by the rounded weights' sum undoes a stale maximum's error.
@@ -106,7 +113,11 @@ def choose_variant(request: Request) -> ForwardVariant:
 
 
 def _fit_registers(variant: ForwardVariant) -> ForwardVariant:
-    """At the widest heads, softcap and ALiBi need the registers that would hold Q."""
+    """Registers that would hold Q go to the early exponentials beside a vector sum, and to softcap and ALiBi."""
+    if variant.ones_panel and variant.dropout:
+        return replace(variant, ones_panel=False, k_stages=3, early_exps=16)
+    if variant.ones_panel and (variant.write_lse or not variant.row_sum):
+        return replace(variant, q_register_steps=4)
     crowded = variant.dim >= 192 and (variant.softcap or variant.alibi)
     return replace(variant, q_register_steps=0) if crowded else variant
 
