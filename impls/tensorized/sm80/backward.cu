@@ -46,24 +46,25 @@ DEVICE void copy_side(const Params& p, S& s, DP& dp, Origin at, int rows) {
 // This lane's address for ldmatrix: the 16 x 16 tile at (16 * row_step, 16 * step) of a matrix with ROWS rows. With
 // PAIRED, the quarters are ordered so that rows 0 to 7 come first.
 template <int ROWS, bool PAIRED>
-DEVICE u32 tile_address(const void* matrix, int row_step, int step) {
-  const u32 lane_offset = PAIRED ? chunk_offset(lane() / 16 * 8 + lane() % 8, lane() / 8 % 2) : chunk_offset(lane() % 16, lane() / 16);
+DEVICE u32 tile_address(const void* matrix, int row_step, int step, u32 lane = ::lane()) {
+  const u32 lane_offset = PAIRED ? chunk_offset(lane / 16 * 8 + lane % 8, lane / 8 % 2) : chunk_offset(lane % 16, lane / 16);
   return shared_address(matrix) + (lane_offset ^ step % 4 * 32) + (step / 4 * ROWS + 16 * row_step) * ROW_BYTES;
 }
 
-// A warp's resident rows times the streamed rows, which gives the scores or dP.
-template <bool IN_REGISTERS>
+// A warp's resident rows times the streamed rows, which gives the scores or dP. The first REGISTER_STEPS * 16 columns of
+// the resident rows are kept in registers.
+template <int REGISTER_STEPS>
 struct PairProduct {
   u32 resident[DIM / 16][4];
 
   DEVICE void load(const void* slot, int warp, int step) { ldmatrix(resident[step], tile_address<SLOT_ROWS, false>(slot, warp, step)); }
   DEVICE void keep(const void* slot, int warp) {
-    if constexpr (IN_REGISTERS) UNROLL for (int step = 0; step < DIM / 16; ++step) load(slot, warp, step);
+    UNROLL for (int step = 0; step < REGISTER_STEPS; ++step) load(slot, warp, step);
   }
 
   DEVICE void multiply(float (&result)[SCORES], const void* slot, int warp, const void* streamed) {
     UNROLL for (int step = 0; step < DIM / 16; ++step) {
-      if constexpr (!IN_REGISTERS) load(slot, warp, step);
+      if (step >= REGISTER_STEPS) load(slot, warp, step);
       UNROLL for (int row_step = 0; row_step < BLOCK_ROWS / 16; ++row_step) {
         u32 b[4];
         ldmatrix(b, tile_address<BLOCK_ROWS, true>(streamed, row_step, step));
@@ -83,14 +84,54 @@ DEVICE void add_to_gradient(float (&gradient)[DIM / 2], const u32 (&factors)[SCO
     }
 }
 
+// A warp's part of a block's dQ, over all resident keys: DQ_STRIPS strips of queries by STEPS * 16 columns. The products
+// are bound by shared memory, and the squarer a part is, the less it reads.
+struct DqProduct {
+  static constexpr int PARTS_DOWN = BLOCK_ROWS / STRIP_ROWS / DQ_STRIPS, PARTS_ACROSS = SLOT_STRIPS / PARTS_DOWN;
+  static constexpr int STEPS = DIM / 16 / PARTS_ACROSS;
+  static_assert(STEPS * PARTS_ACROSS * 16 == DIM);
+  const int first_strip, first_step;
+  u32 keys[SLOT_STRIPS][STEPS][4];
+
+  DEVICE explicit DqProduct(int warp) : first_strip(warp % PARTS_DOWN * DQ_STRIPS), first_step(warp / PARTS_DOWN * STEPS) {}
+
+  DEVICE void load(const void* slot, int key_step, u32 lane) {
+    UNROLL for (int step = 0; step < STEPS; ++step)
+      ldmatrix_trans(keys[key_step][step], tile_address<SLOT_ROWS, false>(slot, key_step, first_step + step, lane));
+  }
+  DEVICE void keep(const void* slot) {
+    UNROLL for (int key_step = 0; key_step < DQ_REGISTER_STEPS; ++key_step) load(slot, key_step, lane());
+  }
+
+  DEVICE void add_to(float* block_sums, const void* ds, const void* slot) {
+    const u32 lane = fresh_lane();
+    float part[DQ_STRIPS][8 * STEPS] = {};
+    UNROLL for (int key_step = 0; key_step < SLOT_STRIPS; ++key_step) {
+      if (key_step >= DQ_REGISTER_STEPS) load(slot, key_step, lane);
+      UNROLL for (int strip = 0; strip < DQ_STRIPS; ++strip) {
+        u32 a[4];
+        ldmatrix_trans(a, tile_address<SLOT_ROWS, true>(ds, key_step, first_strip + strip, lane));
+        UNROLL for (int i = 0; i < 2 * STEPS; ++i) mma_sync(part[strip] + 4 * i, a, keys[key_step][i / 2] + i % 2 * 2);
+      }
+    }
+    float* to = block_sums + first_strip * STRIP_FLOATS + first_step * 8 * 32 + (SCALAR_ACCUM ? 1 : 4) * lane;
+    UNROLL for (int strip = 0; strip < DQ_STRIPS; ++strip, to += STRIP_FLOATS)
+      UNROLL for (int i = 0; i < 8 * STEPS; ++i) {
+        if constexpr (SCALAR_ACCUM) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to + 32 * i), "f"(part[strip][i]));
+        else if (i % 4 == 0) red_add_v4(to + 32 * i, part[strip] + i);
+      }
+  }
+};
+
 struct Warp {
   const Params& p;
   Storage& shared;
   const Tile& tile = shared.tile;
   const int warp = uniform(threadIdx.x / 32);
 
-  PairProduct<S_IN_REGISTERS> s_product;
-  PairProduct<DP_IN_REGISTERS> dp_product;
+  PairProduct<S_REGISTER_STEPS> s_product;
+  PairProduct<DP_REGISTER_STEPS> dp_product;
+  DqProduct dq_product{warp};
   Statistics statistics;
   float grad_s[DIM / 2] = {}, dv[DIM / 2] = {};
 
@@ -101,6 +142,7 @@ struct Warp {
     if constexpr (!KEYS_RESIDENT) statistics.load(p, tile.strip + warp);
     cp_async_wait<0>();
     s_product.keep(shared.resident_s, warp), dp_product.keep(shared.resident_dp, warp);
+    if constexpr (FUSED) dq_product.keep(shared.resident_s);
 
     const int blocks = uniform(tile.blocks);
     u32 earlier_strip = 0;
@@ -155,26 +197,9 @@ struct Warp {
     if constexpr (NEEDS_DS) add_to_gradient(grad_s, ds, shared.streamed_s[stage]);
   }
 
-  // A warp takes one strip of the block's queries, and half of dQ's columns.
   DEVICE void add_to_dq_accum(int block, u32 block_strip) {
 #if DQ && DK
-    static_assert(SLOT_ROWS == 2 * BLOCK_ROWS && DIM % 32 == 0);
-    constexpr int STRIPS = BLOCK_ROWS / STRIP_ROWS, STEPS = DIM / 32;
-    const int strip = warp % STRIPS, first_step = warp / STRIPS * STEPS;
-    float part[8 * STEPS] = {};
-    UNROLL for (int key_step = 0; key_step < SLOT_STRIPS; ++key_step) {
-      u32 a[4], b[4];
-      ldmatrix_trans(a, tile_address<SLOT_ROWS, true>(shared.ds[block % 2], key_step, strip));
-      UNROLL for (int step = 0; step < STEPS; ++step) {
-        ldmatrix_trans(b, tile_address<SLOT_ROWS, false>(shared.resident_s, key_step, first_step + step));
-        mma_sync(part + 8 * step, a, b), mma_sync(part + 8 * step + 4, a, b + 2);
-      }
-    }
-    float* to = p.dq_accum + u64(block_strip + strip) * STRIP_FLOATS + first_step * 8 * 32 + (SCALAR_ACCUM ? 1 : 4) * lane();
-    UNROLL for (int i = 0; i < 8 * STEPS; ++i) {
-      if constexpr (SCALAR_ACCUM) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to + 32 * i), "f"(part[i]));
-      else if (i % 4 == 0) red_add_v4(to + 32 * i, part + i);
-    }
+    dq_product.add_to(p.dq_accum + u64(block_strip) * STRIP_FLOATS, shared.ds[block % 2], shared.resident_s);
 #endif
   }
 };

@@ -22,9 +22,13 @@ class PortableBackwardVariant(PassVariant):
     persistent = False
 
     stages: int = 2
-    s_in_registers: bool = False
-    """The resident operand of the scores stays in registers."""
-    dp_in_registers: bool = False
+    s_register_steps: int = 0
+    """How many groups of 16 columns of the scores' resident operand stay in registers."""
+    dp_register_steps: int = 0
+    dq_register_steps: int = 0
+    """The same for the groups of 16 keys that a warp multiplies dS with."""
+    dq_strips: int = 1
+    """The height of a warp's part of dQ."""
 
     @property
     def threads(self) -> int:
@@ -42,10 +46,10 @@ _SHORT = functools.partial(PortableBackwardVariant, slot_rows=64, block_rows=32)
 
 # Of each dim's tilings, the first that fits the GPU's shared memory is taken.
 _KEYS_AND_VALUES = (
-    _TALL(dim=64, s_in_registers=True, dp_in_registers=True),
-    _TALL(dim=96, s_in_registers=True),
-    _SHORT(dim=96, s_in_registers=True),
-    _TALL(dim=128),
+    _TALL(dim=64, s_register_steps=4, dp_register_steps=4, dq_register_steps=6),
+    _TALL(dim=96, s_register_steps=6),
+    _SHORT(dim=96, s_register_steps=6),
+    _TALL(dim=128, s_register_steps=2, dq_strips=2),
     _SHORT(dim=128),
 )
 _WIDE = (_SHORT(dim=192), _SHORT(dim=192, stages=1), _SHORT(dim=256, stages=1))
@@ -60,8 +64,9 @@ def _specialise(tiling: PortableBackwardVariant, gpu: GpuSpec, **features: Any) 
     variant = replace(
         tiling, architecture=gpu.architecture, scalar_accum=gpu.architecture in SCALAR_ATOMICS, **features
     )
-    crowded = variant.dim > 64 and (variant.softcap or variant.alibi or variant.dropout)
-    return replace(variant, s_in_registers=False) if crowded else variant
+    if not (variant.softcap or variant.alibi or variant.dropout):
+        return variant
+    return replace(variant, dq_register_steps=0, s_register_steps=variant.s_register_steps * (variant.dim == 64))
 
 
 def prepare(request: Request, gpu: GpuSpec) -> Callable[[Tensors], None]:
