@@ -14,6 +14,17 @@ from attnbench.impls.tensorized.runtime import dispatch, gpu
 
 pytestmark = pytest.mark.hopper
 both_modes = pytest.mark.parametrize("deterministic", [False, True], ids=["fused", "deterministic"])
+DEEPSEEK = (192, 128)
+
+
+def each_of_dims(*dims):
+    """A pair is a head dim and a narrower value dim."""
+    return pytest.mark.parametrize("dims", [dim if isinstance(dim, tuple) else (dim, dim) for dim in dims], ids=str)
+
+
+@pytest.fixture(autouse=True)
+def short_sequences_reach_the_fused_pass(monkeypatch):
+    monkeypatch.setattr("attnbench.impls.tensorized.sm90_backward.backward.FUSED_WIDE_KEYS", 0)
 
 
 def check(tensors, deterministic=False, kernel=attention, **options):
@@ -23,29 +34,29 @@ def check(tensors, deterministic=False, kernel=attention, **options):
 
 
 @both_modes
-@pytest.mark.parametrize("dim", [24, 64, 72, 96, 128, 192, 256])
-def test_lengths_around_the_tiles(dim, deterministic):
+@each_of_dims(24, 64, 72, 96, 128, 192, 256, DEEPSEEK)
+def test_lengths_around_the_tiles(dims, deterministic):
     lengths = [(1, 300), (64, 128), (97, 81), (200, 63), (129, 321), (700, 700)]
     for (seq_q, seq_k), causal in itertools.product(lengths, (False, True)):
-        check(inputs(2, seq_q, seq_k, 4, 2, dim), deterministic, causal=causal)
+        check(inputs(2, seq_q, seq_k, 4, 2, *dims), deterministic, causal=causal)
 
 
 @both_modes
-@pytest.mark.parametrize("dim", [64, 128, 256])
-def test_windows_softcap_and_alibi_in_fp16(dim, deterministic):
-    tensors = inputs(2, 400, 530, 6, 2, dim, dtype=torch.float16)
+@each_of_dims(64, 128, 256, DEEPSEEK)
+def test_windows_softcap_and_alibi_in_fp16(dims, deterministic):
+    tensors = inputs(2, 400, 530, 6, 2, *dims, dtype=torch.float16)
     for window in ((100, 0), (30, 200), (-1, 17)):
         check(tensors, deterministic, window_size=window)
     check(tensors, deterministic, softcap=3.0, alibi_slopes=torch.rand(2, 6, device="cuda") / 8, causal=True)
 
 
 @both_modes
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@each_of_dims(64, 128, 256, DEEPSEEK)
 @pytest.mark.parametrize("kernel", [attention, attention_portable])
-def test_packed_sequences(kernel, dim, deterministic):
+def test_packed_sequences(kernel, dims, deterministic):
     lengths_q, lengths_k = [300, 0, 5, 129, 40, 128], [300, 7, 260, 129, 0, 500]
-    q, k, v = (x[0] for x in inputs(1, sum(lengths_q), sum(lengths_k), 4, 2, dim))
-    dout = draw(*q.shape, seed=9)
+    q, k, v = (x[0] for x in inputs(1, sum(lengths_q), sum(lengths_k), 4, 2, *dims))
+    dout = draw(*q.shape[:-1], dims[1], seed=9)
     offsets_q, offsets_k = (integers([0, *itertools.accumulate(lengths)], q) for lengths in (lengths_q, lengths_k))
     options = {"cu_seqlens_q": offsets_q, "cu_seqlens_k": offsets_k, "deterministic": deterministic}
     found = gradients(kernel, (q, k, v), dout, causal=True, **options)
@@ -92,31 +103,32 @@ def test_memory_is_linear_in_length(deterministic):
 
 
 @both_modes
-@pytest.mark.parametrize("dim", [64, 80, 128, 256])
+@each_of_dims(64, 80, 128, 256, DEEPSEEK)
 @pytest.mark.parametrize("causal", [False, True])
-def test_few_long_tiles_are_split_and_dk_and_dv_still_repeat(causal, dim, deterministic):
+def test_few_long_tiles_are_split_and_dk_and_dv_still_repeat(causal, dims, deterministic):
     for sizes in ((1, 1100, 1100, 14, 2), (1, 3000, 200, 3, 1), (1, 70, 5000, 2, 1), (1, 2200, 2200, 8, 8)):
-        tensors = inputs(*sizes, dim)
+        tensors = inputs(*sizes, *dims)
         check(tensors, deterministic, causal=causal)
-        first, second = (gradients(attention, tensors, tensors[0], causal=causal)[1:] for _ in range(2))
+        dout = tensors[0][..., : dims[1]]
+        first, second = (gradients(attention, tensors, dout, causal=causal)[1:] for _ in range(2))
         assert all(map(torch.equal, first, second))
 
 
-@pytest.mark.parametrize("dim", [64, 72, 128])
+@each_of_dims(64, 72, 128, DEEPSEEK)
 @pytest.mark.parametrize("causal", [False, True])
-def test_many_heads_whose_rows_are_done_in_the_background(causal, dim):
-    tensors = inputs(6, 1900, 1900, 12, 12, dim)
-    dout = draw(*tensors[0].shape, seed=9)
+def test_many_heads_whose_rows_are_done_in_the_background(causal, dims):
+    tensors = inputs(6, 1900, 1900, 12, 12, *dims)
+    dout = draw(*tensors[2].shape, seed=9)
     right = exact_gradients(tensors, dout, causal=causal)
     for _ in range(3):
         assert_close(gradients(attention, tensors, dout, causal=causal), right)
 
 
-@pytest.mark.parametrize("dim", [64, 128])
-def test_uneven_documents_are_split_and_done_in_the_background(dim):
+@each_of_dims(64, 128, DEEPSEEK)
+def test_uneven_documents_are_split_and_done_in_the_background(dims):
     lengths = [1900, 3, 0, 700, 129, *[450] * 20, 2100]
-    q, k, v = (x[0] for x in inputs(1, sum(lengths), sum(lengths), 24, 12, dim))
-    dout, starts = draw(*q.shape, seed=9), integers([0, *itertools.accumulate(lengths)], q)
+    q, k, v = (x[0] for x in inputs(1, sum(lengths), sum(lengths), 24, 12, *dims))
+    dout, starts = draw(*q.shape[:-1], dims[1], seed=9), integers([0, *itertools.accumulate(lengths)], q)
     found = gradients(attention, (q, k, v), dout, causal=True, cu_seqlens_q=starts, cu_seqlens_k=starts)
     pieces = zip(*(x.split(lengths) for x in (q, k, v, dout)), strict=True)
     right = [exact_gradients([x[None] for x in piece[:3]], piece[3][None], causal=True) for piece in pieces]

@@ -77,6 +77,34 @@ def test_the_backward_launches_share_a_workspace_and_write_the_gradients(launche
     assert (finish.dq, main.grad_s, main.dv) == (dq.data_ptr(), dk.data_ptr(), dv.data_ptr())
 
 
+def test_an_eager_backward_still_shows_its_operator_to_those_who_watch(launches):
+    leaves = [x.requires_grad_() for x in on_cpu()]
+    out = attention(*leaves)
+    assert "EagerAttention" in out.grad_fn.name()
+    traced = make_fx(lambda dout: torch.autograd.grad(out, leaves, dout, retain_graph=True))(out.detach())
+    assert "attnbench.tensorized_backward" in traced.code
+
+    launches.clear()
+    douts = out.detach().repeat(3, 1, 1, 1, 1)
+    dq, _, _ = torch.autograd.grad(out, leaves, douts, retain_graph=True, is_grads_batched=True)
+    assert len(dq) == [each.name for each in launches].count("tensorized_backward") == 3
+
+    dq, _, _ = torch.autograd.grad(out, leaves, out.detach(), create_graph=True)
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        dq.sum().backward()
+
+
+def test_wide_heads_take_one_backward_pass_only_where_queries_see_many_keys(launches):
+    def passes(length, **options):
+        leaves = [x.requires_grad_() for x in on_cpu(1, length, heads=1, dim=192, value_dim=128)]
+        launches.clear()
+        attention(*leaves, **options).sum().backward()
+        return sum(each.name in ("tensorized_backward", "tensorized_dk_dv") for each in launches)
+
+    assert [passes(2048), passes(4096, causal=True)] == [1, 1]
+    assert [passes(1024), passes(2048, causal=True), passes(4096, window_size=(500, 0))] == [2, 2, 2]
+
+
 def test_a_window_may_be_integer_tensors(launches):
     flash_attn_func(*on_cpu(), window_size=torch.tensor([7, 3]))
     assert (launches[0].params.left, launches[0].params.right) == (7, 3)

@@ -63,6 +63,7 @@ def kept_by(seed, q, k, v, rate, **options):
         (64, {}),
         (128, {"causal": True}),
         (64, {"window_size": (77, 5), "deterministic": True}),
+        (192, {}),
         (256, {"softcap": 4.0}),
     ],
     ids=str,

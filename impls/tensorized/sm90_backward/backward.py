@@ -21,6 +21,8 @@ from attnbench.impls.tensorized.runtime.gpu import GpuSpec
 from attnbench.impls.tensorized.runtime.tensor_map import TensorMap
 
 _WARPGROUPS = 2
+FUSED_WIDE_KEYS = 1536
+"""Above dim 128, one pass repays its accumulator's traffic only if a query sees this many keys on average."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,13 +56,14 @@ class BackwardVariant(PassVariant):
 
     @property
     def shared_bytes(self) -> int:
-        s_rows = self.slot_rows * self.resident_s_stages + self.block_rows * self.streamed_s_stages
+        s_rows = self.resident_rows * self.resident_s_stages + self.block_rows * self.streamed_s_stages
         dp_rows = (
-            self.slot_rows * self.resident_dp_stages * (self.dq or self.dk) + self.block_rows * self.streamed_dp_stages
+            self.resident_rows * self.resident_dp_stages * (self.dq or self.dk)
+            + self.block_rows * self.streamed_dp_stages
         )
         operands = 128 * (count_panels(self.dim) * s_rows + count_panels(self.value_dim) * dp_rows)
-        ds = 2 * 2 * self.slot_rows * self.block_rows * self.fused
-        staging = 4 * self.slot_rows * PANEL_COLUMNS * (self.staged_dq or self.staged_output)
+        ds = 2 * 2 * self.resident_rows * max(self.block_rows, PANEL_COLUMNS) * self.fused
+        staging = 4 * self.resident_rows * PANEL_COLUMNS * (self.staged_dq or self.staged_output)
         statistics = 8 * self.block_rows * self.streamed_s_stages * self.keys_resident
         return operands + ds + staging + statistics + 1024
 
@@ -75,7 +78,7 @@ class BackwardVariant(PassVariant):
     def tensor_maps(self, request: Request) -> dict[str, TensorMap]:
         resident, streamed = (("k", "v"), ("q", "dout")) if self.keys_resident else (("q", "dout"), ("k", "v"))
         layouts, maps = request.layouts, {}
-        for side, names, rows in (("resident", resident, self.slot_rows), ("streamed", streamed, self.block_rows)):
+        for side, names, rows in (("resident", resident, self.resident_rows), ("streamed", streamed, self.block_rows)):
             maps[f"{side}_s"], maps[f"{side}_dp"] = (TensorMap(name, layouts[name], rows) for name in names)
         if self.staged_output:
             for field, name in (("grad_s_map", resident[0]), ("dv_map", "v")):
@@ -85,9 +88,24 @@ class BackwardVariant(PassVariant):
         return maps
 
 
+@dataclass(frozen=True, kw_only=True)
+class DkDvVariant(BackwardVariant):
+    """One warpgroup gives dV and the other dK, of the same keys."""
+
+    source, entry = "sm90_backward/dk_dv.cu", "tensorized_dk_dv"
+
+    dk: bool = True
+    dv: bool = True
+
+    @property
+    def resident_rows(self) -> int:
+        return 64
+
+
 _DEEP = functools.partial(BackwardVariant, streamed_s_stages=3, streamed_dp_stages=3, early_pass=True)
 _ALL = functools.partial(BackwardVariant, dq=True, dk=True, dv=True, early_pass=True, staged_output=True)
 _WIDE = functools.partial(_ALL, streamed_s_stages=3, streamed_dp_stages=3, staged_dq=True)
+_DK_DV = functools.partial(DkDvVariant, resident_s_register_steps=8, resident_dp_register_steps=8)
 
 # One pass needs the fewest products, five, but dQ's sum has no fixed order. Wider heads leave no registers for it.
 _FUSED = (
@@ -95,40 +113,35 @@ _FUSED = (
     _WIDE(dim=80, resident_s_register_steps=5, resident_dp_register_steps=5),
     _WIDE(dim=96, resident_s_register_steps=6),
     _WIDE(dim=128, resident_s_register_steps=2, staged_dq=False),
+    _WIDE(dim=192, narrow_values=128, block_rows=32, streamed_s_stages=4, streamed_dp_stages=4, staged_output=False),
 )
 
-# In separate passes, each gradient is summed by one warp, in one order. That takes seven products, or eight where dK
-# and dV don't fit in the registers together.
+# In separate passes, each gradient is summed by one warp, in one order. That takes seven products.
 _SEPARATE = (
     (
         _DEEP(dim=64, dk=True, dv=True, block_rows=128, staged_output=True),
         _DEEP(dim=64, dq=True, block_rows=128, resident_s_register_steps=4, staged_output=True),
     ),
     (
-        _DEEP(dim=128, dk=True, dv=True),
-        _DEEP(dim=128, dq=True, resident_s_register_steps=8, resident_dp_register_steps=8),
+        _DEEP(dim=128, dk=True, dv=True, resident_s_register_steps=4, staged_output=True),
+        BackwardVariant(dim=128, dq=True, block_rows=128, early_pass=True),
     ),
     (
-        _DEEP(
+        _DK_DV(dim=192, narrow_values=128, resident_s_register_steps=12, streamed_s_stages=4, streamed_dp_stages=4),
+        _DEEP(dim=192, narrow_values=128, dq=True, resident_s_register_steps=12),
+    ),
+    (
+        _DK_DV(
             dim=192,
-            narrow_values=128,
-            dk=True,
-            dv=True,
-            block_rows=32,
+            resident_s_register_steps=12,
+            resident_dp_register_steps=12,
             streamed_s_stages=4,
-            streamed_dp_stages=4,
-            resident_s_register_steps=3,
+            streamed_dp_stages=3,
         ),
-        _DEEP(dim=192, narrow_values=128, dq=True, resident_s_register_steps=8),
-    ),
-    (
-        _DEEP(dim=192, dv=True, resident_s_register_steps=12),
-        _DEEP(dim=192, dk=True, streamed_dp_stages=2, resident_s_register_steps=8),
         _DEEP(dim=192, dq=True, streamed_dp_stages=2, resident_s_register_steps=8),
     ),
     (
-        BackwardVariant(dim=256, dv=True, streamed_dp_stages=3, resident_s_register_steps=8),
-        BackwardVariant(dim=256, dk=True, streamed_dp_stages=1, early_pass=True),
+        _DK_DV(dim=256, streamed_s_stages=3),
         BackwardVariant(dim=256, dq=True, streamed_dp_stages=1, early_pass=True),
     ),
 )
@@ -142,20 +155,30 @@ def serves(request: Request, gpu: GpuSpec) -> bool:
 
 
 def prepare(request: Request, gpu: GpuSpec) -> Callable[[Tensors], None]:
-    return prepare_passes(request, gpu, _with_features(choose_tilings(request, _CHOICES), **features_of(request)))
+    choices = _SEPARATE if request.head_dim > 128 and _keys_seen(request) < FUSED_WIDE_KEYS else _CHOICES
+    return prepare_passes(request, gpu, _with_features(choose_tilings(request, choices), **features_of(request)))
+
+
+def _keys_seen(r: Request) -> int:
+    """About the mean over the queries. Packed sequences are taken to have the mean length."""
+    queries, keys = (length // (r.batch if r.packed else 1) for length in (r.seq_q, r.seq_k))
+    return min(keys, keys - min(queries, keys) // 2 + r.right, r.left + r.right + 1)
 
 
 def _with_features(tilings: Sequence[BackwardVariant], **features: Any) -> tuple[BackwardVariant, ...]:
     first, *others = (_fit_registers(replace(tiling, **features)) for tiling in tilings)
-    # Above dim 128, the work on rows is too small a share to gain from the background.
-    return replace(first, background=first.dim <= 128), *others
+    # Beside separate passes above dim 128, the work on rows is too small a share to gain from the background.
+    return replace(first, background=first.fused or first.dim <= 128), *others
 
 
 def _fit_registers(variant: BackwardVariant) -> BackwardVariant:
-    """Softcap, ALiBi and dropout need the registers that would hold resident rows."""
+    """Softcap, ALiBi and dropout need the registers that would hold resident rows or a wide block."""
     crowded = variant.softcap or variant.alibi or variant.dropout
-    if not crowded or variant.dim > (128 if variant.keys_resident else 64):
+    if not crowded or variant.dim > 128:
         return variant
+    if variant.dim == 128 and not variant.keys_resident:
+        narrow = replace(variant, block_rows=64, streamed_s_stages=3, streamed_dp_stages=3)
+        return replace(narrow, resident_s_register_steps=8, resident_dp_register_steps=8)
     variant = replace(variant, resident_s_register_steps=0)
     if variant.dim > 64:
         return replace(variant, staged_dq=variant.fused)
@@ -169,5 +192,5 @@ def covering_set() -> list[Variant]:
     usual = [each for tilings in _CHOICES for each in _with_features(tilings) if each.value_dim not in (96, 192)]
     crowded = [each for tilings in _CHOICES for each in _with_features(tilings, **loaded) if each.dim != 80]
     passes = [*usual, *crowded]
-    dropping = [each for tilings in (_FUSED[:1], _FUSED[-1:]) for each in _with_features(tilings, dropout=True)]
+    dropping = [each for tilings in (_FUSED[:1], _FUSED[3:4]) for each in _with_features(tilings, dropout=True)]
     return [*passes, *dropping, RowsVariant.beside(passes[0]), RowsVariant.beside(passes[-1])]

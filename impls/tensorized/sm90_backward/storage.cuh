@@ -5,12 +5,11 @@
 #include "common/pipeline.cuh"
 
 constexpr int CONSUMER_WARPS = 4 * WARPGROUPS;
-constexpr int RESIDENT_PANEL_BYTES = SLOT_ROWS * ROW_BYTES;
+constexpr int RESIDENT_PANEL_BYTES = RESIDENT_ROWS * ROW_BYTES;
 constexpr int STREAMED_PANEL_BYTES = BLOCK_ROWS * ROW_BYTES;
-constexpr int DS_PANELS = BLOCK_ROWS / PANEL_COLUMNS;
+constexpr int DS_PANELS = (BLOCK_ROWS + PANEL_COLUMNS - 1) / PANEL_COLUMNS;
 constexpr int LAST_COLUMNS = DIM - (PANELS - 1) * PANEL_COLUMNS;  // of the last panel
-static_assert(SLOT_ROWS == 64 * WARPGROUPS);
-static_assert(!FUSED || DS_PANELS * PANELS == WARPGROUPS, "each warpgroup takes 64 x 64 of a block's dQ");
+static_assert(!FUSED || DS_PANELS * PANELS == (BLOCK_ROWS == 32 ? 3 : WARPGROUPS), "the warpgroups share dQ in parts of 64 x 64");
 
 // What the loader tells the consumers about a stage.
 struct alignas(16) StreamedBlock {

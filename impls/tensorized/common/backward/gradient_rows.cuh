@@ -33,7 +33,7 @@ DEVICE float gradient_scale(const Params& p) { return IS_DV ? p.dv_scale : p.gra
 // Leaves a split tile's result in fp32, for tensorized_combine.
 template <bool IS_DV, int N>
 DEVICE void write_part(const Params& p, int part, int warp, const float (&gradient)[N]) {
-  float* to = p.parts + (u64(part) * SLOT_STRIPS + warp) * PART_STRIP_FLOATS + (IS_DV ? STRIP_FLOATS : 0) + 4 * fresh_lane();
+  float* to = p.parts + (u64(part) * (RESIDENT_ROWS / STRIP_ROWS) + warp) * PART_STRIP_FLOATS + (IS_DV ? STRIP_FLOATS : 0) + 4 * fresh_lane();
   UNROLL for (int i = 0; i < N; i += 4) reinterpret_cast<float4*>(to)[i / 4 * 32] = four_from(gradient + i);
 }
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from attnbench.impls.tensorized.common.backward.schedule import Schedule, count_slots, plan_background, plan_schedule
@@ -15,7 +16,7 @@ from attnbench.impls.tensorized.runtime.params import divider
 
 def _workspace(r: Request, first: PassVariant, parts: int, units: int) -> tuple[dict[str, Address | None], int]:
     """Returns the pointers into the workspace, and its size."""
-    padded_rows = r.heads * count_slots(r, r.seq_q, first) * first.slot_rows
+    padded_rows = r.heads * count_slots(r, r.seq_q, first.slot_rows) * first.slot_rows
     sizes = {
         "dq_accum": 4 * padded_rows * first.dim * first.fused,
         "parts": 4 * parts * first.slot_rows * (first.dim + first.value_dim),
@@ -32,7 +33,7 @@ def _workspace(r: Request, first: PassVariant, parts: int, units: int) -> tuple[
 
 
 def _call_values(r: Request, first: PassVariant) -> dict[str, Any]:
-    slots_q, slots_k = count_slots(r, r.seq_q, first), count_slots(r, r.seq_k, first)
+    slots_q, slots_k = count_slots(r, r.seq_q, first.slot_rows), count_slots(r, r.seq_k, first.resident_rows)
     head_strips = slots_q * first.slot_rows // STRIP_ROWS // (1 if r.packed else r.batch)
     return {
         **r.values(),
@@ -71,7 +72,7 @@ def prepare_passes(
     pointers, workspace_bytes = _workspace(r, first, most_parts, units=schedules[0].heads)
     shared = _call_values(r, first) | pointers | plan_background(r, first, schedules[0])
 
-    rows, slots = RowsVariant.beside(first), count_slots(r, r.seq_q, first) * r.heads
+    rows, slots = RowsVariant.beside(first), count_slots(r, r.seq_q, first.slot_rows) * r.heads
     launches = [Launch(rows, r.device, slots, shared, workspace_bytes=workspace_bytes)]
     for variant, schedule in zip(passes, schedules, strict=True):
         values = shared | _pass_values(r, variant, schedule)
@@ -79,7 +80,8 @@ def prepare_passes(
             Launch(variant, r.device, schedule.blocks, own_values(variant) | values | variant.tensor_maps(r))
         )
         if blocks := schedule.split_tiles * (rows.dim + rows.value_dim) // 16:
-            launches.append(Launch(rows, r.device, blocks, values, entry="tensorized_combine"))
+            combine = replace(rows, slot_rows=variant.resident_rows)
+            launches.append(Launch(combine, r.device, blocks, values, entry="tensorized_combine"))
     if first.fused:
         launches.append(Launch(rows, r.device, slots, shared, entry="tensorized_finish"))
 

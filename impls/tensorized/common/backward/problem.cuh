@@ -1,6 +1,7 @@
 // What the host asks of the backward kernels, and the workspace that they share.
 //
-// Sequences are cut into slots of SLOT_ROWS rows. The workspace is laid out by query head, then by slot. A unit is one
+// Sequences are cut into slots of SLOT_ROWS rows. The workspace is laid out by query head, then by slot. Keys have no
+// place in it, so a pass that keeps them resident may cut them into shorter slots, of RESIDENT_ROWS. A unit is one
 // KV head of one sequence, or of all sequences if they are packed, with the query heads of its group.
 #pragma once
 #include "common/hopper.cuh"
@@ -95,24 +96,27 @@ struct Sequence {
 };
 
 // How many slots one head has in one unit.
-DEVICE u32 unit_slots(const SeqInfo& side) { return PACKED ? side.slots : (side.length + SLOT_ROWS - 1) / SLOT_ROWS; }
+template <int ROWS = SLOT_ROWS>
+DEVICE u32 unit_slots(const SeqInfo& side) { return PACKED ? side.slots : (side.length + ROWS - 1) / ROWS; }
 
 // Offsets come from device memory, unchecked: clamped, they can never lead outside the tensors.
 DEVICE int packed_start(const SeqInfo& side, int index) { return clamp(side.cu_seqlens[index], 0, side.length); }
 
 // Each packed sequence gets one slot more than its offsets account for, so no running sum is needed.
+template <int ROWS = SLOT_ROWS>
 DEVICE Sequence sequence_of(const SeqInfo& side, int index) {
-  if constexpr (!PACKED) return {0, side.length, int(index * unit_slots(side))};
+  if constexpr (!PACKED) return {0, side.length, int(index * unit_slots<ROWS>(side))};
   const int start = packed_start(side, index);
-  return {start, max(packed_start(side, index + 1) - start, 0), start / SLOT_ROWS + index};
+  return {start, max(packed_start(side, index + 1) - start, 0), start / ROWS + index};
 }
 
 // The last packed sequence that starts at or before this slot, or else the first.
+template <int ROWS = SLOT_ROWS>
 DEVICE int owner_of(const SeqInfo& side, int batch, int slot) {
   int low = 0;
   for (int high = batch; high - low > 1;) {
     const int middle = low + (high - low) / 2;
-    if (packed_start(side, middle) / SLOT_ROWS + middle <= slot) low = middle;
+    if (packed_start(side, middle) / ROWS + middle <= slot) low = middle;
     else high = middle;
   }
   return low;

@@ -27,9 +27,8 @@ _UNEVEN = 1.5
 _LEAST_PART_BLOCKS, _MOST_PARTS = 4, 32
 
 
-def count_slots(request: Request, length: int, variant: PassVariant) -> int:
+def count_slots(request: Request, length: int, rows: int) -> int:
     """See sequence_of() in problem.cuh."""
-    rows = variant.slot_rows
     return length // rows + request.batch if request.packed else request.batch * -(-length // rows)
 
 
@@ -84,8 +83,9 @@ def _sample_blocks(r: Request, variant: PassVariant) -> list[int]:
     resident, streamed, before, after, group = (
         (keys, queries, r.right, r.left, r.group) if variant.keys_resident else (queries, keys, r.left, r.right, 1)
     )
-    diagonals = range(streamed - resident, streamed, variant.slot_rows * -(-resident // (64 * variant.slot_rows)))
-    spans = (min(diagonal + variant.slot_rows + after, streamed) - max(diagonal - before, 0) for diagonal in diagonals)
+    rows = variant.resident_rows
+    diagonals = range(streamed - resident, streamed, rows * -(-resident // (64 * rows)))
+    spans = (min(diagonal + rows + after, streamed) - max(diagonal - before, 0) for diagonal in diagonals)
     return [max(-(-span // variant.block_rows), 1) * group for span in spans]
 
 
@@ -111,7 +111,7 @@ def plan_schedule(r: Request, variant: PassVariant, processors: int) -> Schedule
     sequences = 1 if r.packed else r.batch
     heads = sequences * (r.kv_heads if variant.keys_resident else r.heads)
     resident_rows, streamed_rows = (r.seq_k, r.seq_q) if variant.keys_resident else (r.seq_q, r.seq_k)
-    head_tiles, blocks = count_slots(r, resident_rows, variant) // sequences, _sample_blocks(r, variant)
+    head_tiles, blocks = count_slots(r, resident_rows, variant.resident_rows) // sequences, _sample_blocks(r, variant)
     tiles, longest, mean = heads * head_tiles, max(blocks), statistics.fmean(blocks)
     longest_pair = max(map(operator.add, blocks, reversed(blocks)))
 
@@ -154,7 +154,7 @@ def plan_schedule(r: Request, variant: PassVariant, processors: int) -> Schedule
 def plan_background(r: Request, variant: PassVariant, schedule: Schedule) -> dict[str, int]:
     """The members of Params that background.cuh explains. `variant` is the first pass, whose heads are the units."""
     units, section = schedule.heads, schedule.section_heads
-    slots = r.group * count_slots(r, r.seq_q, variant) // (1 if r.packed else r.batch)
+    slots = r.group * count_slots(r, r.seq_q, variant.slot_rows) // (1 if r.packed else r.batch)
     products_rows = schedule.head_tiles * (schedule.mean_blocks + _TILE_COST) * variant.block_rows
     # Helpers that can't keep up would stall the products. Those that can still need a head start.
     keeps_up = 0 < slots * variant.helper_rows <= products_rows

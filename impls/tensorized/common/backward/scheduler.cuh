@@ -24,7 +24,7 @@ DEVICE int window_after(const Params& p) { return KEYS_RESIDENT ? p.left : p.rig
 DEVICE bool locate(Tile& tile, const Params& p, u32 number, bool is_partner) {
   // A dense batch counts as more heads.
   const Schedule& s = p.schedule;
-  const u32 heads = p.grad_heads * (PACKED ? 1 : p.batch), slots = unit_slots(resident_side(p));
+  const u32 heads = p.grad_heads * (PACKED ? 1 : p.batch), slots = unit_slots<RESIDENT_ROWS>(resident_side(p));
   const u32 first_head = min(s.by_section_pieces(number) * s.section_heads, s.last_section);
   const u32 width = first_head == s.last_section ? heads - first_head : s.section_heads;
   number -= first_head * ((slots + s.paired) >> s.paired);
@@ -32,12 +32,12 @@ DEVICE bool locate(Tile& tile, const Params& p, u32 number, bool is_partner) {
   if (is_partner && 2 * rank + 1 == slots) return tile.unit = NO_UNIT, false;
   const int slot = KEYS_RESIDENT != is_partner ? rank : slots - 1 - rank;
   const u32 batch_head = first_head + number % width;
-  const int index = PACKED ? owner_of(resident_side(p), p.batch, slot) : batch_head / p.grad_heads;
+  const int index = PACKED ? owner_of<RESIDENT_ROWS>(resident_side(p), p.batch, slot) : batch_head / p.grad_heads;
   const int head = batch_head % p.grad_heads;
   tile.unit = batch_head;
 
-  const Sequence resident = sequence_of(resident_side(p), index);
-  const int row = (slot - (PACKED ? resident.first_slot : 0)) * SLOT_ROWS;
+  const Sequence resident = sequence_of<RESIDENT_ROWS>(resident_side(p), index);
+  const int row = (slot - (PACKED ? resident.first_slot : 0)) * RESIDENT_ROWS;
   if (row < 0 || row >= resident.length) return false;
   tile.resident = origin_of(index, resident.start, resident.length, row, head);
   tile.row = row;
@@ -76,7 +76,7 @@ DEVICE bool describe(Tile& tile, const Params& p, u32 number) {
   const int begin = 0, end = listed_rows(p.flex.tiles.of(tile.resident.batch, tile.resident.head, tile.row));
 #else
   const int begin = max(tile.diagonal - window_before(p), 0) / ALIGNMENT * ALIGNMENT;
-  const int end = min(tile.diagonal + SLOT_ROWS + window_after(p), tile.streamed_rows);
+  const int end = min(tile.diagonal + RESIDENT_ROWS + window_after(p), tile.streamed_rows);
 #endif
   const u32 head_blocks = max((end - begin + BLOCK_ROWS - 1) / BLOCK_ROWS, 1);
   const u32 group = KEYS_RESIDENT ? p.group : 1, blocks = head_blocks * group;

@@ -61,38 +61,60 @@ struct TileMask {
 // Wide blocks have no registers to take all of tanh first, or for a second path without the mask.
 constexpr bool LATE_TANH = SOFTCAP && (SCORES > 32 || ALIBI);
 
-// Turns scores into weights. Under a softcap, the scores have been through tanh unless that is late, and dP must have
-// arrived. It becomes (dP - delta) times the slope of tanh.
-// Weights that dropout drops are marked by a negative sign.
+DEVICE float tanh_slope(float tanh) { return fmaf(-tanh, tanh, 1); }
+
+// A thread's weights in one block. Those that dropout drops are marked by a negative sign.
 template <bool MASKED>
-DEVICE void recompute_weights(const Params& p, const TileMask& mask, const Statistics& statistics,
-                              const KeptBits<SCORES>& kept, float (&scores)[SCORES], float (&dp)[SCORES]) {
+struct BlockWeights {
+  const Params& p;
+  const TileMask& mask;
+  const Statistics& statistics;
+  const KeptBits<SCORES>& kept;
   const int lane = MASKED || ALIBI ? fresh_lane() : 0;
   const int2 spans[2] = {mask.span(p, 0, lane), mask.span(p, 1, lane)};
-  UNROLL for (int i = 0; i < SCORES; ++i) {
-    const float score = LATE_TANH ? tanhf(scores[i] * p.scale) : scores[i];
-    if constexpr (SOFTCAP && NEEDS_DS) dp[i] = ((kept[i] ? dp[i] : 0) - statistics.delta(i)) * fmaf(-score, score, 1);
-    float exponent = fmaf(score, SOFTCAP ? p.cap : p.scale, -statistics.lse(i));
+
+  // Under a softcap, the scores have been through tanh already unless that is late.
+  DEVICE float capped(float score) const { return LATE_TANH ? tanhf(score * p.scale) : score; }
+
+  DEVICE float weight(int i, float capped_score) const {
+    float exponent = fmaf(capped_score, SOFTCAP ? p.cap : p.scale, -statistics.lse(i));
     if constexpr (ALIBI) exponent = fmaf(-mask.slope, mask.distance(i, lane), exponent);
     if (MASKED && (column_of(i) < spans[half_of(i)].x) | (column_of(i) >= spans[half_of(i)].y)) exponent = INF;
     // Only the rounding of a huge LSE can make an exponent positive. Forcing its sign is free, and keeps weights finite.
-    scores[i] = exp2_approx(-fabsf(exponent));
-    if (!kept[i]) scores[i] = -scores[i];
+    const float weight = exp2_approx(-fabsf(exponent));
+    return kept[i] ? weight : -weight;
+  }
+};
+
+// Turns scores into weights. Under a softcap, dP must have arrived, and becomes (dP - delta) times the slope of tanh.
+template <bool MASKED>
+DEVICE void recompute_weights(const Params& p, const TileMask& mask, const Statistics& statistics,
+                              const KeptBits<SCORES>& kept, float (&scores)[SCORES], float (&dp)[SCORES]) {
+  const BlockWeights<MASKED> block{p, mask, statistics, kept};
+  UNROLL for (int i = 0; i < SCORES; ++i) {
+    const float score = block.capped(scores[i]);
+    if constexpr (SOFTCAP && NEEDS_DS) dp[i] = ((kept[i] ? dp[i] : 0) - statistics.delta(i)) * tanh_slope(score);
+    scores[i] = block.weight(i, score);
   }
 }
 
-// Rounds the weights and dS for the products. Dropout's factor 1 / keep_rate is left to the epilogue, and so delta has
-// been multiplied by keep_rate.
+// Dropout's factor 1 / keep_rate is left to the epilogue, and so delta has been multiplied by keep_rate.
+DEVICE float ds_of(float weight, float dp, float delta) {
+  return DROPOUT ? fmaf(fmaxf(weight, 0), dp, -fabsf(weight) * delta) : weight * (dp - delta);
+}
+
+DEVICE u32 pack_weights(float low, float high) { return DROPOUT ? pack_positive(low, high) : pack(low, high); }
+
+// Rounds the weights and dS for the products.
 DEVICE void round_factors(const Statistics& statistics, const float (&exact)[SCORES], const float (&dp)[SCORES],
                           u32 (&weights)[SCORES / 2], u32 (&ds)[SCORES / 2]) {
   const auto gradient = [&](int i) {
     if constexpr (HAS_SLOPE && !SOFTCAP) return dp[i];  // A traced score function gives dS itself.
     else if constexpr (SOFTCAP) return (DROPOUT ? fabsf(exact[i]) : exact[i]) * dp[i];
-    else if constexpr (DROPOUT) return fmaf(fmaxf(exact[i], 0), dp[i], -fabsf(exact[i]) * statistics.delta(i));
-    else return exact[i] * (dp[i] - statistics.delta(i));
+    else return ds_of(exact[i], dp[i], statistics.delta(i));
   };
   UNROLL for (int i = 0; i < SCORES; i += 2) {
     if constexpr (NEEDS_DS) ds[i / 2] = pack(gradient(i), gradient(i + 1));
-    if constexpr (DV) weights[i / 2] = DROPOUT ? pack_positive(exact[i], exact[i + 1]) : pack(exact[i], exact[i + 1]);
+    if constexpr (DV) weights[i / 2] = pack_weights(exact[i], exact[i + 1]);
   }
 }

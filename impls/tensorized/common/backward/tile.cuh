@@ -11,6 +11,7 @@ constexpr bool FUSED = DQ && DK;     // dQ is summed over tiles, in the workspac
 constexpr int SCORES = BLOCK_ROWS / 2;  // per thread
 constexpr int BLOCK_STATISTICS = BLOCK_ROWS / STRIP_ROWS * STRIP_STATISTICS;
 static_assert(!KEYS_RESIDENT || SLOT_ROWS % BLOCK_ROWS == 0, "a block's statistics must lie in one slot");
+static_assert(RESIDENT_ROWS == SLOT_ROWS || !(DQ || BACKGROUND));
 
 // A streamed block.
 struct Cursor {

@@ -75,6 +75,10 @@ class PassVariant(Variant):
         return self.narrow_values or self.dim
 
     @property
+    def resident_rows(self) -> int:
+        return self.slot_rows
+
+    @property
     def keys_resident(self) -> bool:
         return self.dk or self.dv
 
@@ -88,7 +92,7 @@ class PassVariant(Variant):
         return 0
 
     def macros(self) -> dict[str, int]:
-        return super().macros() | {"value_dim": self.value_dim}
+        return super().macros() | {"value_dim": self.value_dim, "resident_rows": self.resident_rows}
 
     def generated(self) -> dict[str, str]:
         return {"generated/wgmma.cuh": ""}
@@ -118,6 +122,9 @@ class RowsVariant(Variant):
     @property
     def threads(self) -> int:
         return 32 * self.slot_rows // STRIP_ROWS
+
+    def macros(self) -> dict[str, int]:
+        return super().macros() | {"resident_rows": self.slot_rows}
 
     def generated(self) -> dict[str, str]:
         return {"generated/wgmma.cuh": ""}
