@@ -54,7 +54,9 @@ def confirm(runner, space, params, result):
 
 def lines_of(runner, arguments):
     environment = environment_of(runner.worker)
-    options = FuzzOptions(head_dims=arguments.head_dim, max_length=arguments.max_length, passes=arguments.passes)
+    options = FuzzOptions(
+        head_dims=arguments.head_dim, max_length=arguments.max_length, passes=arguments.passes, lacks=arguments.lacks
+    )
     space, random = space_for(runner.info, options, on_gpu=environment.device_type == "cuda"), Random(arguments.seed)
     steering, pace = Steering(space, random, arguments.variants, arguments.per_shape), PacedRunner(runner, load_s=0)
     for drawn in stream(space, arguments.seed):
@@ -113,6 +115,7 @@ def main():
     parser.add_argument("--max-length", type=int)
     parser.add_argument("--head-dim", type=int, nargs="+")
     parser.add_argument("--passes", type=lambda text: tuple(text.split(",")))
+    parser.add_argument("--lacks", type=lambda text: tuple(text.split(",")), default=(), help="features to leave out")
     parser.add_argument("--without", nargs="+", default=(), help="layouts that are known to cost a process")
     parser.add_argument("--device")
     parser.add_argument("--log", type=argparse.FileType("a"))
