@@ -3,6 +3,7 @@
     nox -s benchmark -- mask_figures                           # every row
     nox -s benchmark -- mask_figures triangle --passes fwd     # one row
     nox -s benchmark -- mask_figures triangle --compile-only   # fills the compilers' caches, and times nothing
+    nox -s benchmark -- mask_figures triangle --ablation       # the forward's softmax, with each switch turned
 
 All kernels of a row take turns under the harness's timer, after their results have been compared with tensorized's.
 A peer is timed in each of its settings, and its fastest one counts.
@@ -13,9 +14,10 @@ import contextlib
 import fcntl
 import itertools
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 from tensorized.plain_attention import draw
@@ -23,6 +25,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as torch_flex
 
 from attnbench.impls import tensorized
+from attnbench.impls.tensorized.runtime import dispatch
+from attnbench.impls.tensorized.sm90_bias import launches
 from attnbench.masks import planning
 from attnbench.measure.timers import timer_for
 
@@ -180,6 +184,29 @@ def measure(calls):
     return {name: 1e3 * statistics.median(own) for name, own in samples.items()}
 
 
+SWITCHES = {
+    "as shipped": {},
+    "row sum on the vector units": {"row_sum": False},
+    "eager rescaling": {"lazy_rescale": False},
+    "every 8th exp2 a polynomial": {"polynomial_every": 8},
+}
+
+
+def ablation(title):
+    """For the rows that the kernels for a shared bias run."""
+    given, plan_pass = Inputs(ROWS[title]), launches.plan_pass
+    for name, switches in SWITCHES.items():
+
+        def switched(*arguments, switches=switches):
+            plan = plan_pass(*arguments)
+            return plan._replace(variant=replace(plan.variant, **switches))
+
+        dispatch._plan.cache_clear()
+        with mock.patch.object(launches, "plan_pass", switched):
+            calls, _ = ready_calls("fwd", given, {"tensorized": ours})
+        print(f"{title}, {name}: microseconds {measure(calls)['tensorized']:.0f}", flush=True)
+
+
 @contextlib.contextmanager
 def holding(lock):
     with contextlib.ExitStack() as stack:
@@ -194,11 +221,19 @@ def main():
     parser.add_argument("--passes", nargs="+", choices=("fwd", "fwd+bwd"), default=("fwd", "fwd+bwd"))
     parser.add_argument("--peers", nargs="*", choices=list(KERNELS)[1:], default=list(KERNELS)[1:])
     parser.add_argument("--compile-only", action="store_true", help="run each kernel once, and time nothing")
+    parser.add_argument("--ablation", action="store_true", help="time the softmax's switches on triangle rows")
     parser.add_argument("--lock", type=Path, help="a file to lock while timing, if processes share the GPU")
     arguments, ratios = parser.parse_args(), []
     if unknown := set(arguments.rows) - set(ROWS):
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
     print(torch.cuda.get_device_name())
+    if arguments.ablation:
+        if any(ROWS[title].mask for title in arguments.rows):
+            parser.error("--ablation takes only the triangle rows")
+        with holding(arguments.lock):
+            for title in arguments.rows or ("triangle", "triangle-dim-16"):
+                ablation(title)
+        return
     for title, direction in itertools.product(arguments.rows or list(ROWS)[:4], arguments.passes):
         row = ROWS[title]
         kernels = DENSE if row.mask is causal else {name: KERNELS[name] for name in ("tensorized", *arguments.peers)}

@@ -1,16 +1,18 @@
 """Attention with mask and score functions, under autograd, and under the signature of torch's flex_attention."""
 
+import functools
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from attnbench.impls.tensorized.common.layouts import Layout, Tensors, side_tensors
-from attnbench.impls.tensorized.common.request import Options, check_qkv
+from attnbench.impls.tensorized.common.layouts import Layout, Tensors, from_signature, side_tensors, signature
+from attnbench.impls.tensorized.common.request import Options, check_qkv, read_request
 from attnbench.impls.tensorized.flex.blocks import block_lists, mask_in_tiles
 from attnbench.impls.tensorized.flex.memo import trace_or_recall
 from attnbench.impls.tensorized.flex.tracing import Mod
 from attnbench.impls.tensorized.runtime import dispatch
+from attnbench.impls.tensorized.sm90_bias.plan import suits
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -37,6 +39,8 @@ class _Attend(torch.autograd.Function):
         )
         tensors = inputs | {name.replace("tensor", "gradient"): each for name, each in sums.items()}
         tensors |= side_tensors(dlse=dlse, out=out, lse=lse) | {"dout": torch.zeros_like(out) if dout is None else dout}
+        if "bias" in inputs and inputs["bias"].requires_grad:
+            sums["bias"] = tensors["dbias"] = torch.empty_like(inputs["bias"], memory_format=torch.contiguous_format)
         gradients = dict(zip("qkv", dispatch.backward(tensors, options), strict=True)) | sums
         return (
             None,
@@ -98,6 +102,11 @@ def _like_scores(name: str, tensor: Tensor, scores: tuple[int, ...]) -> Tensor:
     return tensor
 
 
+@functools.lru_cache(maxsize=1024)
+def _suits_tables(options: Options, *tensors: Any) -> bool:
+    return suits(read_request(from_signature(tensors), options))
+
+
 def _reader(tensor: Tensor | None, sequences: int) -> Mod | None:
     if tensor is None:
         return None
@@ -128,6 +137,12 @@ def attend_modified(
         "alibi_slopes": None if slopes is None else slopes[..., None, None],
     }
     dense = {name: _like_scores(name, tensor, scores) for name, tensor in named.items() if tensor is not None}
+    if slopes is None and given.block_mask is None and given.score_mod is None:
+        tensors = _operands(q, k, v) | dense
+        if "mask" in dense and dense["mask"].shape[2:] == (1, scores[3]):
+            tensors["key_mask"] = tensors.pop("mask")
+        if _suits_tables(options, *signature(tensors)):
+            return _run(tensors, options)
     bias, mask, slope = (_reader(dense.get(name), len(q)) for name in named)
     # A BlockMask's full blocks skip the mask function, so a dense mask beside one goes into the score function.
     hides = mask if given.block_mask is not None else None
