@@ -6,17 +6,10 @@ import torch
 pytest.importorskip("cuda.bindings")
 
 from attnbench.impls.tensorized import attention
-from attnbench.impls.tensorized.runtime.tensor_map import TensorMap
-from attnbench.impls.tensorized.sm90_bias.narrow_map import NarrowMap
 from attnbench.impls.tensorized.sm90_bias.variant import DIMS, Format, Pass, tilings
 
 BIAS = torch.zeros(1, 4, 100, 100, dtype=torch.bfloat16)
 KEY_MASK = torch.ones(6, 1, 1, 100, dtype=torch.bool)
-
-
-@pytest.fixture(autouse=True)
-def mock_maps(monkeypatch):
-    monkeypatch.setattr(NarrowMap, "encode", TensorMap.encode)
 
 
 def operands(dim=32, kv_heads=4, batch=6):

@@ -11,7 +11,7 @@ from attnbench.impls.tensorized.common.backward.launches import prepare_passes
 from attnbench.impls.tensorized.common.backward.variant import PARAMS as BACKWARD_PARAMS
 from attnbench.impls.tensorized.common.backward.variant import choose_tilings
 from attnbench.impls.tensorized.common.layouts import Tensors
-from attnbench.impls.tensorized.common.request import PORTABLE, Mods, Request
+from attnbench.impls.tensorized.common.request import Mods, Request
 from attnbench.impls.tensorized.flex.gradients import Summing, empty_sums, fraction_bits, to_floats
 from attnbench.impls.tensorized.flex.program import MOST_FLOATS, MOST_INTEGERS, MOST_TENSORS
 from attnbench.impls.tensorized.flex.tracing import trace
@@ -20,8 +20,7 @@ from attnbench.impls.tensorized.runtime.gpu import GpuSpec
 from attnbench.impls.tensorized.runtime.launch import Address
 from attnbench.impls.tensorized.runtime.params import F32, I32, I64, POINTER, CStruct, c_struct
 from attnbench.impls.tensorized.sm90_backward.backward import BackwardVariant
-from attnbench.impls.tensorized.sm90_bias import launches as sm90_bias
-from attnbench.impls.tensorized.sm90_bias.plan import has_modifiers, suits
+from attnbench.impls.tensorized.sm90_bias.plan import require_hopper
 from attnbench.impls.tensorized.sm90_forward import forward as sm90_forward
 from attnbench.impls.tensorized.sm90_forward.variant import PARAMS as FORWARD_PARAMS
 from attnbench.impls.tensorized.sm90_forward.variant import ForwardVariant
@@ -111,11 +110,9 @@ def _fraction_bits(r: Request) -> int:
 
 
 def serves(request: Request, gpu: GpuSpec) -> bool:
-    """It answers for sm90_bias too, whose calls have no traced functions."""
-    modified = request.options.mods is not None or has_modifiers(request)
-    if modified and (not gpu.is_hopper or request.options.impl == PORTABLE):
-        raise NotImplementedError("tensorized takes masks, biases and their functions only on an H100 or H200")
-    return modified or (gpu.is_hopper and suits(request))
+    if request.options.mods is not None:
+        require_hopper(request, gpu)
+    return request.options.mods is not None
 
 
 def _switches(mods: Mods | None, *, sparse: bool) -> dict[str, Any]:
@@ -133,16 +130,12 @@ def _fit_registers(variant: FlexForwardVariant) -> FlexForwardVariant:
 
 
 def prepare_forward(r: Request, gpu: GpuSpec) -> Callable[[Tensors], None]:
-    if r.options.mods is None:
-        return sm90_bias.prepare_forward(r, gpu)
     tiling = next(each for each in _FORWARD if each.dim >= r.head_dim and each.value_dim >= r.value_dim)
     variant = replace(tiling.for_request(r), **_switches(r.options.mods, sparse="key_lists" in r.layouts))
     return sm90_forward.prepare(_FlexRequest(**vars(r), lists="key_lists"), gpu, _fit_registers(variant))
 
 
 def prepare_backward(r: Request, gpu: GpuSpec) -> Callable[[Tensors], None]:
-    if r.options.mods is None:
-        return sm90_bias.prepare_backward(r, gpu)
     switches = _switches(r.options.mods, sparse="key_lists" in r.layouts)
     passes = [replace(each, bf16=r.bf16, **switches) for each in choose_tilings(r, _BACKWARD)]
     gradients = [name for name in _GRADIENTS if name in r.layouts]

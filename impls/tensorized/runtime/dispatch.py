@@ -18,6 +18,8 @@ from attnbench.impls.tensorized.runtime.tracing import refuse_tracing
 from attnbench.impls.tensorized.sm80 import backward as sm80_backward
 from attnbench.impls.tensorized.sm80 import forward as sm80_forward
 from attnbench.impls.tensorized.sm90_backward import backward as sm90_backward
+from attnbench.impls.tensorized.sm90_bias import launches as sm90_bias
+from attnbench.impls.tensorized.sm90_bias import plan as sm90_bias_plan
 from attnbench.impls.tensorized.sm90_forward import forward as sm90_forward
 from attnbench.impls.tensorized.sm90_serving import serving as sm90_serving
 
@@ -34,6 +36,7 @@ class Route(NamedTuple):
 ROUTES = {
     "forward": (
         Route(flex.serves, flex.prepare_forward, layouts.suits_tma),
+        Route(sm90_bias_plan.serves, sm90_bias.prepare_forward, layouts.suits_tma),
         Route(sm90_serving.serves, sm90_serving.prepare, layouts.suits_tma),
         Route(decode.serves, decode.prepare, layouts.has_aligned_rows),
         Route(sm90_forward.serves, sm90_forward.prepare, layouts.suits_tma),
@@ -41,6 +44,7 @@ ROUTES = {
     ),
     "backward": (
         Route(flex.serves, flex.prepare_backward, layouts.suits_tma),
+        Route(sm90_bias_plan.serves, sm90_bias.prepare_backward, layouts.suits_tma),
         Route(sm90_backward.serves, sm90_backward.prepare, layouts.suits_tma),
         Route(lambda request, gpu: True, sm80_backward.prepare, layouts.has_aligned_rows),
     ),

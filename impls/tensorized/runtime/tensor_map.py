@@ -17,7 +17,7 @@ _SPREAD_BYTES = 128 * 1024
 class TensorMap:
     """The value of a tensor map among a launch's parameters: `tensor` is copied `box_rows` rows at a time."""
 
-    def __init__(self, tensor: str, layout: Layout, box_rows: int) -> None:
+    def __init__(self, tensor: str, layout: Layout, box_rows: int, box_columns: int = PANEL_COLUMNS) -> None:
         self.tensor = tensor
         shape, strides = layout.shape, layout.strides
         *outer, rows, heads, dim = shape
@@ -30,7 +30,7 @@ class TensorMap:
             # back instead would fault: for elements outside the tensor, the TMA unit reads at that address.
             sizes = [dim, _PACKED_ROWS, heads, rows + 1, _PACKED_ROWS + 1]
             steps = [row_step, head_step, row_step, -row_step % (2**64 // _PACKED_ROWS)]
-        self._geometry = sizes, steps, [PANEL_COLUMNS, box_rows, *[1] * (len(sizes) - 2)]
+        self._geometry = sizes, steps, [box_columns, box_rows, *[1] * (len(sizes) - 2)]
         span = 2 + 2 * sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         self._is_small = span < _SPREAD_BYTES
 

@@ -11,7 +11,7 @@ from attnbench.impls.tensorized.common.request import Request
 from attnbench.impls.tensorized.runtime.gpu import GpuSpec
 from attnbench.impls.tensorized.runtime.launch import Address, Launch
 from attnbench.impls.tensorized.runtime.params import divider
-from attnbench.impls.tensorized.sm90_bias.narrow_map import NarrowMap
+from attnbench.impls.tensorized.runtime.tensor_map import TensorMap
 from attnbench.impls.tensorized.sm90_bias.plan import FORMATS, Plan, Tables, count_blocks, plan_pass
 from attnbench.impls.tensorized.sm90_bias.variant import (
     BLOCK,
@@ -70,7 +70,7 @@ def _pass_launch(r: Request, plan: Plan, shared: Mapping[str, Any]) -> Launch:
     resident, streamed = _OPERANDS[variant.kind]
     for side, names, rows in (("resident", resident, BLOCK * variant.strips), ("streamed", streamed, BLOCK)):
         for role, name in zip(("s", "dp", "out"), names, strict=False):
-            values[f"{side}_{role}"] = NarrowMap(name, layouts[name], rows, variant.dim)
+            values[f"{side}_{role}"] = TensorMap(name, layouts[name], rows, variant.dim)
         values[f"{side}_rows"] = layouts[names[0]].shape[1]
     by_key = variant.kind == Pass.DKV
     values |= {

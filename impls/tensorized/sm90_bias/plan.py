@@ -48,6 +48,18 @@ def has_modifiers(r: Request) -> bool:
     return not r.layouts.keys().isdisjoint(("bias", "mask", "key_mask"))
 
 
+def serves(r: Request, gpu: GpuSpec) -> bool:
+    """A bias or mask that doesn't suit these kernels has been made a traced function before it gets here."""
+    if has_modifiers(r):
+        require_hopper(r, gpu)
+    return has_modifiers(r) or (gpu.is_hopper and suits(r))
+
+
+def require_hopper(r: Request, gpu: GpuSpec) -> None:
+    if not gpu.is_hopper or r.options.impl == PORTABLE:
+        raise NotImplementedError("tensorized takes masks, biases and their functions only on an H100 or H200")
+
+
 def suits(r: Request) -> bool:
     """Whether these kernels can run the request, and are the faster choice."""
     options, dim = r.options, max(r.head_dim, r.value_dim)
