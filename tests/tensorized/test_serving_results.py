@@ -120,6 +120,23 @@ def test_batches_that_must_be_split_to_fill_the_gpu(lengths):
     Batch(lengths, 256).check(causal=True)
 
 
+@pytest.mark.parametrize("count", [3, 40, 300])
+@pytest.mark.parametrize(
+    ("queries", "options"),
+    [((1, 4), {}), ((1, 32), {}), ((40, 64), {}), ((2, 2), {"heads": 64, "kv_heads": 1, "dim": 576, "value_dim": 512})],
+    ids=["decodes", "one tile", "two tiles", "latent"],
+)
+def test_uneven_sequences_that_have_the_same_tiles(queries, options, count):
+    draw_from = random.Random(count)
+    lengths = [(draw_from.randint(*queries), int(draw_from.lognormvariate(9, 1) / count**0.7)) for _ in range(count)]
+    Batch([(0, 50), *lengths, (queries[0], 0), (0, 0)], **options).check(causal=True)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_short_tiles_of_every_height_among_taller_ones(dim):
+    Batch([(queries, 200 + 9 * queries) for queries in [*range(1, 20), 64, 65, 130] * 3], 16, 8, 8, dim).check()
+
+
 @pytest.mark.parametrize("window", [(-1, -1), (0, 0), (5, 2), (700, -1), (-1, 1), (2500, 0)], ids=str)
 def test_windows(window):
     Batch(MIXED).check(window_size=window)
@@ -198,6 +215,15 @@ def test_a_sequence_gets_the_same_bits_alone_and_in_a_batch(options):
         )
         assert torch.equal(alone[0][0], out[rows])
         assert torch.equal(alone[1][0], lse[:, rows])
+
+
+def test_a_chunk_that_fills_the_gpu_gets_the_same_bits_in_a_batch():
+    batch = Batch([(1100, 5000), (1, 3000), (200, 900)], heads=16)
+    out, lse = batch.attend(causal=True, batch_invariant=True)
+    batch.assert_right((out, lse), causal=True)
+    own = {name: batch.arguments[name][:1] for name in ("cache_seqlens", "block_table")}
+    alone = attention(batch.q[None, :1100], batch.k, batch.v, **own, causal=True, batch_invariant=True, return_lse=True)
+    assert torch.equal(alone[0][0], out[:1100])
 
 
 @both_dtypes

@@ -58,6 +58,7 @@ DEVICE void compute_weights(const Params& p, Storage& shared, int warp) {
     const int last_key = uniform(tile.last_key), first_key = last_key - (uniform(tile.blocks) - 1) * BLOCK_KEYS;
     const ScoreSteps steps{p, tile, 16 * warp};
     Softmax<SCORES> softmax{softmax_scale(p)};
+    start_without_maxima(softmax);
     q_ring.wait_until_full();
 
     NO_UNROLL for (int key = last_key; key >= first_key; key -= BLOCK_KEYS) {
@@ -79,29 +80,25 @@ DEVICE void compute_weights(const Params& p, Storage& shared, int warp) {
       k_ring.advance();
       weight_ring.wait_until_empty();
       wgmma_wait<0>(scores);
-      if (key == first_key) q_ring.release();
 
       steps.apply(scores, key);
       u32 weights[SCORES / 2];
       RowPair factors{{1, 1}};
-      if (key == last_key) {
-        start_softmax(softmax, scores, weights);
-      } else {
-        softmax.exp_block(scores, weights);
-        raise_overflowed_rows(softmax, scores, weights, factors);
-        softmax.accept_block();
-      }
+      softmax.exp_block(scores, weights);
+      raise_overflowed_rows(softmax, scores, weights, factors);
+      softmax.accept_block();
 
       const u32 stage = weight_ring.stage(), rows = shared_address(shared.weights[stage]) + 16 * warp * ROW_BYTES;
       UNROLL for (int step = 0; step < BLOCK_KEYS / 16; ++step) stmatrix(matrix_address(rows, 0, step), weights + 4 * step);
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const int index = 16 * warp + thread_row(half);
-        shared.factors[stage][index] = factors.of[half];
-        if (key == first_key) shared.sums[stage][index] = {softmax.row_max[half], quad_sum(softmax.sum[half])};
-      }
+      UNROLL for (int half = 0; half < 2; ++half) shared.factors[stage][16 * warp + thread_row(half)] = factors.of[half];
       __syncwarp();
-      hand_on(key == first_key);
     }
+
+    q_ring.release();
+    UNROLL for (int half = 0; half < 2; ++half)
+      shared.sums[weight_ring.stage()][16 * warp + thread_row(half)] = {softmax.row_max[half], quad_sum(softmax.sum[half])};
+    __syncwarp();
+    hand_on(true);
   });
 }
 
@@ -150,14 +147,16 @@ DEVICE void compute_output(const Params& p, Storage& shared, int warp) {
 }
 
 DEVICE void load_all_queries(const Params& p, Storage& shared) {
-  Ring<1> ring(shared.q_ring);
   for_each_tile(shared.schedule, [&](const Tile& tile) {
     list_split_rows(p, tile);
     // The columns that go to registers can't be loaded before the last tile ends, but they can wait in L2.
-    NO_UNROLL for (int index = lane(); index < tile.rows; index += 32) {
-      const char* row = p.q + tile.row(p, index).offset(p.q_strides);
-      UNROLL for (int panel = 0; panel < KEY_PANELS; ++panel) prefetch_l2(row + panel * ROW_BYTES);
+    NO_UNROLL for (int first = 0; first < TILE_ROWS; first += 32) {
+      const char* row = p.q + tile.row(p, first + fresh_lane()).offset(p.q_strides);
+      UNROLL for (int panel = 0; panel < Q_REGISTER_PANELS; ++panel) prefetch_l2(row + panel * ROW_BYTES);
     }
+    // The ring turns once for each tile. This warp has no register to count that in.
+    Ring<1> ring(shared.q_ring);
+    ring.count = &tile - shared.schedule.tiles;
     load_queries<Q_REGISTER_PANELS>(p, tile, 0, shared.q, ring);
   });
   wait_for_gathers();

@@ -41,19 +41,19 @@ DEVICE void wait_for_gathers() { asm volatile("cp.async.wait_all;" ::: "memory")
 // The first part of a split tile tells the merge where its rows' partial results will be.
 DEVICE void list_split_rows(const Params& p, const Tile& tile) {
   if (tile.parts == 1 || tile.part) return;
-  NO_UNROLL for (int index = lane(); index < tile.split_rows; index += 32)
+  NO_UNROLL for (int index = fresh_lane(); index < tile.split_rows; index += 32)
     p.split_rows[tile.first_split_row + index] = {tile.row(p, index), tile.slot_of(index), index < tile.rows ? tile.parts : 0};
 }
 
 // Fills `to` with rows of the tile, without their first SKIPPED panels.
 template <int SKIPPED = 0, int PANELS, int PANEL_BYTES>
-DEVICE void load_queries(const Params& p, const Tile& tile, int first_index, char (&to)[PANELS][PANEL_BYTES], Ring<1>& ring) {
-  constexpr int ROWS = PANEL_BYTES / ROW_BYTES;
+DEVICE void load_queries(const Params& p, const Tile& tile, int first_index, char (&to)[PANELS][PANEL_BYTES], Ring<1>& ring,
+                         int rows = PANEL_BYTES / ROW_BYTES) {
   ring.wait_until_empty();
-  NO_UNROLL for (int first = 0; first < ROWS; first += 32) {
+  NO_UNROLL for (int first = 0; first < rows; first += 32) {
     const int index = first_index + first + lane();
     const char* row = index < tile.rows ? p.q + tile.row(p, index).offset(p.q_strides) + SKIPPED * ROW_BYTES : nullptr;
-    gather_rows<PANELS>(shared_address(to) + first * ROW_BYTES, PANEL_BYTES, min(ROWS, 32), row, 2 * p.head_dim - SKIPPED * ROW_BYTES);
+    gather_rows<PANELS>(shared_address(to) + first * ROW_BYTES, PANEL_BYTES, min(rows, 32), row, 2 * p.head_dim - SKIPPED * ROW_BYTES);
   }
   arrive_after_gathers(ring.full());
   ring.advance();
@@ -110,17 +110,17 @@ DEVICE void for_each_box(const Params& p, const Tile& tile, int key, int own_pag
   }
 }
 
-// Planning takes several microseconds, in which HBM would be idle. So the other warps bring to L2 the last whole
-// blocks of as many sequences as it has room for, each warp one head's keys or values.
+// Planning takes several microseconds, in which HBM would be idle. So two other warps bring one head's block of keys
+// and of values to L2. The blocks are spread evenly over a sequence, so that all of its parts gain.
 DEVICE void prefetch_cache(const Params& p, int warp) {
-  constexpr int TENSORS = LATENT ? 1 : 2, PREFETCHED_BLOCKS = 2;
-  if (!p.box_rows || warp >= TENSORS * PREFETCHED_BLOCKS) return;
-  const bool keys = warp % TENSORS == 0;
-  const u32 number = warp / TENSORS * gridDim.x + blockIdx.x, sequence = number / p.kv_heads;
+  if (LATENT || !p.box_rows || warp >= 2) return;
+  const bool keys = warp == 0;
+  const u32 sequence = blockIdx.x / p.kv_heads, turn = sequence / p.batch, turns = max(gridDim.x / (p.batch * p.kv_heads), 1);
   Tile tile;
-  tile.batch = sequence % p.batch, tile.kv_head = number % p.kv_heads;
+  tile.batch = sequence % p.batch, tile.kv_head = blockIdx.x % p.kv_heads;
   const Sequence s = Sequence::read(p, tile.batch);
-  const int key = (s.end_key / BLOCK_KEYS - 1 - int(sequence / p.batch)) * BLOCK_KEYS;
+  const int stride = max(u32(s.end_key - s.first_key) / BLOCK_KEYS / turns, 1);
+  const int key = (s.end_key / BLOCK_KEYS - 1 - int(turn) * stride) * BLOCK_KEYS;
   if (uniform(key < s.first_key || !s.seq_q)) return;
   const int columns = (keys ? p.head_dim : p.value_dim) / (FP8_CACHE ? 2 : 1);
   for_each_box(p, tile, key, page_of_own_box(p, tile, key), [&](int, Origin at) {
@@ -134,7 +134,7 @@ DEVICE void load_by_tma(const Params& p, const Tile& tile, CacheTensor cache, in
   const int own_page = page_of_own_box(p, tile, key);
   ring.wait_until_empty();
   if (elect_one()) barrier_expect(ring.full(), PANELS * BLOCK_KEYS * ROW_BYTES);
-  // Keys that no other tile reads should not push out of L2 those that others do.
+  // Keys that are marked to leave L2 first come from HBM a tenth faster.
   const u64 policy = uniform(tile.streams) ? evict_first() : evict_normal();
   for_each_box(p, tile, key, own_page, [&](int row, Origin at) {
     UNROLL for (int panel = 0; panel < PANELS; ++panel)

@@ -7,6 +7,11 @@
 // There are two queues. Decodes wait for HBM and chunks for the tensor cores, so each kind is given its share of the
 // blocks, and the two run side by side. A block whose queue is empty goes on to the other.
 //
+// A latent batch whose sequences all have the same few tiles needs no guessing. Its sequences are laid end to end, and
+// cut into equal stretches. An item is then one tile of every sequence in a stretch, and each block takes one. The
+// tiles that read the same keys stay in step, and all blocks finish together. The other kernels gain nothing by it:
+// their tiles wait for HBM, which some blocks get more of than others.
+//
 // Every block works out the same plan before it starts, one sequence for each thread.
 #pragma once
 #include "sm90_serving/problem.cuh"
@@ -16,11 +21,15 @@ struct alignas(16) SequencePlan {
   Sequence sequence;
   int batch;
   u32 end_item[2];  // in each queue, its items are those from the previous sequence's end to this one
-  u32 items;
+  u32 items;        // with stretches, these two count stretches and not items
   int early_tiles, early_parts, late_parts;
   int first_slot, first_split_row;
+  float first_cut, stretch;  // in blocks of keys: where its second part starts, and how far apart the later ones do
+  bool crowded;              // whether many blocks stream decodes through L2, so that keys don't stay there
 };
 static_assert(sizeof(SequencePlan) == 64 && sizeof(SplitRow) == 32, "serving.py reserves the workspace by these sizes");
+
+DEVICE SequencePlan* plans_of(const Params& p) { return p.plans + blockIdx.x * p.own_plans; }
 
 // Times are counted in the time that the tensor cores take for one block of keys.
 struct Costs {
@@ -66,18 +75,25 @@ DEVICE int late_parts(const Costs& costs, int count, float tile, float later, u3
 }
 
 // The same bits in any batch need a split that ignores the batch. serving.py reserves slots by the same limits.
-DEVICE int invariant_parts(const Params& p, const Sequence& s) {
+DEVICE void split_invariantly(SequencePlan& plan, const Params& p, int tiles) {
+  const Sequence& s = plan.sequence;
+  const int rows = max(s.rows(p), 1), keys = s.end_key - s.first_key;
+  // A sequence that fills the GPU by itself splits only the tiles of its last wave, so that they fill it once more.
+  plan.early_tiles = tiles / gridDim.x * gridDim.x, plan.early_parts = 1;
+  const bool fills = rows > 64 && plan.early_tiles;
+  if (!fills) plan.early_tiles = 0;
+  const int most = fills ? gridDim.x / max(tiles - plan.early_tiles, 1) : INVARIANT_SLOTS / (rows > 64 ? divide_up(rows, 128) * 128 : rows);
   // More rows cost more to merge, so their parts are longer.
-  const int rows = max(s.rows(p), 1), parts = divide_up(s.end_key - s.first_key, (rows > 64 ? 4 : 1) * INVARIANT_KEYS);
-  const int slots_per_part = rows > 64 ? divide_up(rows, 128) * 128 : rows;
-  return max(min(min(parts, p.invariant_parts), INVARIANT_SLOTS / slots_per_part), 1);
+  const int wanted = divide_up(keys, (fills ? 2 : rows > 64 ? 4 : rows > SHORT_ROWS || LATENT ? 2 : 1) * INVARIANT_KEYS);
+  plan.late_parts = max(min(min(wanted, p.invariant_parts), most), 1);
 }
 
 struct PlanScratch {
   Sequence sorted[128];
   u32 sort_keys[128];
   int sorted_owners[128];
-  u64 warp_sums[2][4];
+  u64 warp_sums[3][4];
+  uint4 heights, most_work;  // an entry for each warp
 };
 
 DEVICE void synchronize_planners() { asm volatile("bar.sync 4, 128;" ::: "memory"); }
@@ -86,7 +102,7 @@ DEVICE void synchronize_planners() { asm volatile("bar.sync 4, 128;" ::: "memory
 struct PrefixSum {
   u64 total = 0;
 
-  // Returns the sum of all earlier values. Consecutive calls must alternate between two arrays.
+  // Returns the sum of all earlier values. Consecutive calls must use different arrays.
   DEVICE u64 add(u64 value, u64* warp_sums) {
     u64 sum = value;
     UNROLL for (int distance = 1; distance < 32; distance *= 2) {
@@ -111,9 +127,9 @@ DEVICE u64 pair_of(u32 low, u32 high) { return u64(high) << 32 | low; }
 DEVICE u64 in_queue(int queue, u32 count) { return u64(count) << 32 * queue; }
 DEVICE u32 of_queue(int queue, u64 counts) { return counts >> 32 * queue; }
 
-// How many blocks start on queue 0. Beside chunks HBM has bandwidth to spare, so a decode's block takes 0.9 of theirs.
+// How many blocks start on queue 0. Beside chunks HBM has bandwidth to spare, so a decode's block takes 0.7 of theirs.
 DEVICE u32 chunk_blocks(u64 work) {
-  const float chunks = of_queue(0, work), decodes = of_queue(1, work) * (0.9f / Costs::HBM);
+  const float chunks = of_queue(0, work), decodes = of_queue(1, work) * (0.7f / Costs::HBM);
   return clamp(__float2int_rn(gridDim.x * __fdividef(chunks, chunks + decodes)), chunks > 0, gridDim.x - (decodes > 0));
 }
 
@@ -135,60 +151,133 @@ DEVICE int sort_by_length(PlanScratch& scratch, Sequence& sequence, int count) {
   return scratch.sorted_owners[threadIdx.x];
 }
 
-// The first warpgroup calls this. The blocks write the same values to p.plans, and each reads what it wrote.
-DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scratch) {
+// A sequence's place in its queue.
+struct QueuePlace {
+  u32 blocks, work, work_before;
+  bool mixed;  // whether the other queue has work too
+};
+
+// `count_before` sums its argument over the queue's earlier sequences.
+template <class Sum>
+DEVICE void split_guided(SequencePlan& plan, const Params& p, const Costs& costs, QueuePlace place, Sum count_before) {
+  const Sequence& s = plan.sequence;
+  const u32 blocks = place.blocks, work_after = place.work - place.work_before - u32(ceilf(costs.all_tiles));
+  // It is better to finish a little late than to pay for a split. But a decode slows down when the chunks end and all
+  // blocks want HBM, and it is cheap to split.
+  const float slack = place.mixed && costs.tile_rows <= SHORT_ROWS ? 0.5f : 1;
+  const float deadline = __fdividef(1.03f * place.work, blocks) * slack + 2 * costs.part();
+  plan.early_parts = limit_parts(ceilf(__fdividef(costs.longest_tile, deadline)), costs.longest_tile, 1.5f + costs.part());
+  const float item = __fdividef(costs.longest_tile, plan.early_parts);
+  const u32 wanted = costs.tiles * plan.early_parts, before = count_before(wanted);
+
+  // The early tiles are those whose start is known. While items are equally long, the blocks take them in waves, as
+  // many as end by the deadline. Otherwise only the first wave is known, and those that a sequence fills by itself.
+  const u32 waves = place.work_before <= 1.06f * before * item ? fmaxf(__fdividef(deadline, item), 1) : 1;
+  const u32 in_known_waves = fminf(fmaxf(float(waves) * blocks - before, 0), wanted);
+  plan.early_tiles = max(in_known_waves, wanted / blocks * blocks) / plan.early_parts;
+
+  const int late_row_tile = max(s.row_tiles(p) - 1 - plan.early_tiles / p.kv_heads, 0);
+  plan.late_parts = late_parts(costs, costs.tiles - plan.early_tiles, costs.tile(p, s, late_row_tile), work_after, blocks);
+}
+
+// One bit for each number of row tiles that occurs. The top one is for tiles that differ in length, or are too many.
+DEVICE u32 height_bit(const Params& p, const Sequence& s) { return s.seq_q ? 1u << (s.seq_q > 128 ? 31 : min(s.row_tiles(p), 31)) : 0; }
+
+// How many tiles each sequence has, if the batch is to be cut into stretches, or else 0.
+DEVICE u32 stretch_width(const Params& p, const PlanScratch& scratch, u32 all_work) {
+  const uint4 bits = scratch.heights, most = scratch.most_work;
+  const u32 heights = bits.x | bits.y | bits.z | bits.w, width = (__ffs(heights) - 1) * p.kv_heads;
+  if (!LATENT || p.invariant_parts || __popc(heights) != 1 || heights >> 31) return 0;
+  // Equally long tiles that come in whole waves need no cuts.
+  const float waves = ceilf(__fdividef(float(p.batch) * width - 0.5f, gridDim.x));
+  if (waves > 1 && waves * gridDim.x * max(max(most.x, most.y), max(most.z, most.w)) < 1.04f * width * all_work) return 0;
+  // The blocks that are left over stay idle.
+  return gridDim.x % width <= gridDim.x / 25 ? width : 0;
+}
+
+// The sequence's work starts at `before`, of `all`. Returns its last stretch.
+DEVICE u32 split_at_stretches(SequencePlan& plan, const Costs& costs, u32 before, float all, u32 width) {
+  // From here on, times are those of one block.
+  const float share = __frcp_rn(width), start = before * share, end = (before + u32(ceilf(costs.all_tiles))) * share;
+  const u32 stretches = gridDim.x / width;
+  const float stretch = fmaxf(__fdividef(all * share, stretches), 2 * Costs::TILE + 0.25f * Costs::MERGE + 2);
+  const auto stretch_at = [&](float time) { return min(u32(__fdividef(time, stretch)), stretches - 1); };
+  // A cut that would leave a very short part moves to the sequence's edge.
+  const float margin = fminf(0.5f * costs.part() + 0.5f, 0.25f * stretch), middle = (start + end) / 2;
+  const u32 first = stretch_at(fminf(start + Costs::TILE + margin, middle)), last = stretch_at(fmaxf(end - margin, middle));
+  plan.early_tiles = costs.tiles, plan.late_parts = 1, plan.early_parts = last - first + 1;
+  plan.stretch = __fdividef(stretch, costs.per_block);
+  plan.first_cut = __fdividef((first + 1) * stretch - start - Costs::TILE, costs.per_block) + 0.5f;
+  return last;
+}
+
+// The first warpgroup calls this. Each thread shows its plans to `start`.
+template <class Start>
+DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scratch, Start start) {
   const auto sequence_at = [&](int batch) { return batch < p.batch ? Sequence::read(p, batch) : Sequence{}; };
   const auto work_of = [](const Costs& costs) { return in_queue(costs.queue, ceilf(costs.all_tiles)); };
   u64 own_work = 0;
-  NO_UNROLL for (int batch = threadIdx.x; batch < p.batch; batch += 128) own_work += work_of(Costs(p, sequence_at(batch)));
+  u32 heights = 0, most_work = 0;
+  NO_UNROLL for (int batch = threadIdx.x; batch < p.batch; batch += 128) {
+    const Sequence s = sequence_at(batch);
+    const Costs costs(p, s);
+    own_work += work_of(costs), most_work = max(most_work, u32(costs.all_tiles)), heights |= height_bit(p, s);
+  }
+  if constexpr (LATENT) {
+    (&scratch.heights.x)[threadIdx.x / 32] = __reduce_or_sync(ALL_LANES, heights);
+    (&scratch.most_work.x)[threadIdx.x / 32] = __reduce_max_sync(ALL_LANES, most_work);
+  }
   PrefixSum all_work, work, early_items, slots, items;
   all_work.add(own_work, scratch.warp_sums[1]);
   const u32 first_blocks = chunk_blocks(all_work.total);
   // Even a block's first item is drawn. Every item then belongs to a running block, so the merge can safely wait for it.
   const int first_queue = blockIdx.x >= first_blocks;
   const u32 first_item = threadIdx.x == 0 ? atomicAdd(p.counters + ITEMS_TAKEN + first_queue, 1) : 0;
+  const u32 width = stretch_width(p, scratch, of_queue(first_queue, all_work.total));
+  const bool mixed = first_blocks && first_blocks < gridDim.x;
 
   NO_UNROLL for (int first = 0; first < p.batch; first += 128) {
     SequencePlan plan{sequence_at(first + threadIdx.x)};
     Sequence& s = plan.sequence;
-    plan.batch = first + (p.batch > 1 ? sort_by_length(scratch, s, min(p.batch - first, 128)) : 0);
+    plan.batch = first + (p.batch > 1 && !width ? sort_by_length(scratch, s, min(p.batch - first, 128)) : threadIdx.x);
     const Costs costs(p, s);
-    const u32 blocks = max(costs.queue ? gridDim.x - first_blocks : first_blocks, 1);
-    const u32 queue_work = of_queue(costs.queue, all_work.total);
-    const u32 work_before = of_queue(costs.queue, work.add(work_of(costs), scratch.warp_sums[0]));
-    const u32 work_after = queue_work - work_before - of_queue(costs.queue, work_of(costs));
+    const int queue = width ? first_queue : costs.queue;
+    const u32 queue_work = of_queue(queue, all_work.total);
+    const u32 work_before = of_queue(queue, work.add(work_of(costs), scratch.warp_sums[0]));
+    u32 last_stretch = 0;
+    if (width) {
+      last_stretch = split_at_stretches(plan, costs, work_before, queue_work, width);
+    } else if (p.invariant_parts) {
+      split_invariantly(plan, p, costs.tiles);
+    } else {
+      const u32 blocks = max(queue ? gridDim.x - first_blocks : first_blocks, 1);
+      const auto count_before = [&](u32 wanted) { return of_queue(queue, early_items.add(in_queue(queue, wanted), scratch.warp_sums[2])); };
+      split_guided(plan, p, costs, {blocks, queue_work, work_before, mixed}, count_before);
+    }
 
-    // It is better to finish a little late than to pay for a split.
-    const float deadline = __fdividef(1.03f * queue_work, blocks) + 2 * costs.part();
-    plan.early_parts = limit_parts(ceilf(__fdividef(costs.longest_tile, deadline)), costs.longest_tile, 1.5f + costs.part());
-    const float item = __fdividef(costs.longest_tile, plan.early_parts);
-    const u32 wanted = costs.tiles * plan.early_parts;
-    const u32 before = of_queue(costs.queue, early_items.add(in_queue(costs.queue, wanted), scratch.warp_sums[1]));
+    // This changes the order of the tiles, and so which of them are late. An invariant split must not depend on it.
+    plan.crowded = mixed && 4 * first_blocks <= 3 * gridDim.x && !(p.invariant_parts && plan.early_tiles && plan.late_parts > 1);
 
-    // The early tiles are those whose start is known. While items are equally long, the blocks take them in waves, as
-    // many as end by the deadline. Otherwise only the first wave is known, and those that a sequence fills by itself.
-    const u32 waves = work_before <= 1.06f * before * item ? fmaxf(__fdividef(deadline, item), 1) : 1;
-    const u32 in_known_waves = fminf(fmaxf(float(waves) * blocks - before, 0), wanted);
-    plan.early_tiles = max(in_known_waves, wanted / blocks * blocks) / plan.early_parts;
-
-    const int late_row_tile = max(s.row_tiles(p) - 1 - plan.early_tiles / p.kv_heads, 0);
-    plan.late_parts = late_parts(costs, costs.tiles - plan.early_tiles, costs.tile(p, s, late_row_tile), work_after, blocks);
-    if (p.invariant_parts) plan.early_parts = plan.late_parts = invariant_parts(p, s);
-
-    // Sequences for which no slots are left stay whole.
     const int early_split = plan.early_parts > 1 ? plan.early_tiles : 0;
     const int late_split = plan.late_parts > 1 ? costs.tiles - plan.early_tiles : 0;
     u32 parts = early_split * plan.early_parts + late_split * plan.late_parts;
     const u64 own_slots = pair_of(parts * costs.tile_rows, (early_split + late_split) * costs.tile_rows);
-    const u64 first_slots = slots.add(own_slots, scratch.warp_sums[0]), end_slots = first_slots + own_slots;
+    if (threadIdx.x == 0) schedule.first_queue = first_queue, schedule.first_item = first_item, schedule.width = width;
+    const u64 first_slots = slots.add(own_slots, scratch.warp_sums[1]), end_slots = first_slots + own_slots;
     plan.first_slot = u32(first_slots), plan.first_split_row = first_slots >> 32;
+    // Sequences for which no slots are left stay whole.
     if (u32(end_slots) > p.slot_count) plan.early_parts = plan.late_parts = 1, parts = 0;
     if (parts) atomicMax(&schedule.all_split_rows, int(end_slots >> 32)), atomicAdd(&schedule.all_parts, parts);
 
-    plan.items = plan.early_tiles * plan.early_parts + (costs.tiles - plan.early_tiles) * plan.late_parts;
-    const u64 own_items = in_queue(costs.queue, plan.items), end_items = items.add(own_items, scratch.warp_sums[1]) + own_items;
+    u64 end_items;
+    if (width) {
+      plan.items = plan.early_parts, end_items = in_queue(queue, last_stretch + 1);
+    } else {
+      plan.items = plan.early_tiles * plan.early_parts + (costs.tiles - plan.early_tiles) * plan.late_parts;
+      end_items = items.add(in_queue(queue, plan.items), scratch.warp_sums[2]) + in_queue(queue, plan.items);
+    }
     plan.end_item[0] = of_queue(0, end_items), plan.end_item[1] = of_queue(1, end_items);
-    if (first + threadIdx.x < p.batch) p.plans[first + threadIdx.x] = plan;
+    if (first + threadIdx.x < p.batch) plans_of(p)[first + threadIdx.x] = plan;
+    start(plan, first_queue, width);
   }
-  if (threadIdx.x == 0) schedule.first_queue = first_queue, schedule.first_item = first_item;
 }

@@ -13,6 +13,8 @@ constexpr float LOG2_E = 1.4426950408889634f;
 // slot: its output before the division, and then its RowSums. variant.py counts the same.
 constexpr int SLOT_FLOATS = VALUE_DIM + 8;
 
+constexpr int SHORT_ROWS = 16;
+
 DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 struct SequencePlan;
@@ -33,6 +35,7 @@ struct Params {
   Strides q_strides, k_strides, v_strides, out_strides;
   int batch, heads, kv_heads, group, head_dim, value_dim;
   int seq_q;        // of all sequences together, if they are packed
+  int least_q, most_q;  // a sequence with fewer or more queries is left to another launch
   int seq_k;        // the most keys that a sequence can have
   int left, right;  // the window; an open side is longer than any sequence
   int slopes_per_batch;
@@ -40,6 +43,8 @@ struct Params {
   int box_rows;                               // how many keys one TMA copy takes; 0 if the pages don't suit TMA
   int appended;                               // keys in the cache that cache_seqlens doesn't count yet
   int section_keys;                           // how many keys, over all heads, fit in L2 together
+  int short_tiles;                            // whether tiles of up to SHORT_ROWS rows go to short_tile.cuh
+  int own_plans;                              // how far apart the blocks' copies of `plans` are; 0 if they share one
   int slot_count;
   int invariant_parts;  // if not 0, each sequence is split by its own lengths alone, into at most this many parts
   float scale;          // for softcap, the factor inside tanh; otherwise in log2 units
@@ -65,6 +70,7 @@ struct alignas(16) Sequence {
     if (p.cu_seqlens_q) {
       start_q = clamp(p.cu_seqlens_q[batch], 0, p.seq_q);
       seq_q = clamp(p.cu_seqlens_q[batch + 1], start_q, p.seq_q) - start_q;
+      if (FP8_CACHE && (seq_q < p.least_q || seq_q > p.most_q)) seq_q = 0;
     }
     const int end = p.cache_seqlens ? min(clamp(p.cache_seqlens[batch], 0, p.seq_k) + p.appended, p.seq_k) : p.seq_k;
     const int padding = p.cache_leftpad ? clamp(p.cache_leftpad[batch], 0, end) : 0;
@@ -109,7 +115,7 @@ struct alignas(16) Tile {
   int part, parts;
   int first_slot, first_split_row, split_rows;
   float scale, v_descale;
-  bool streams;  // whether no other tile reads its keys
+  bool streams;  // whether all tiles that read its keys do so at about the same time
 
   DEVICE int slot_of(int index) const { return first_slot + index * parts + part; }
 
@@ -131,7 +137,9 @@ struct Schedule {
   u64 wanted;  // the loader of keys arrives here when it is about to need the next tile
   int first_queue;
   u32 first_item;
+  u32 width;                      // the tiles of each sequence, if the batch is cut into stretches; or else 0
   int all_parts, all_split_rows;  // over all tiles that are split
+  bool rehearses;                 // see finish_block
   int own_parts;                  // how many of those parts this block took
 
   DEVICE void init(int reader_warps) {

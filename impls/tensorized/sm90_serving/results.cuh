@@ -95,49 +95,67 @@ struct MergedRow {
     UNROLL for (int j = 0; j < QUADS; ++j) slot[quad + j * ROW_THREADS] = output[j];
   }
 
-  DEVICE void write_result(const Params& p, Row row) const {
-    const float factor = finish_row(p, row, sums, quad == 0);
+  DEVICE void write_result(const Params& p, Row row, bool real = true) const {
+    const float factor = finish_row(p, row, sums, real && quad == 0);
     uint2* to = reinterpret_cast<uint2*>(p.out + row.offset(p.out_strides));
     UNROLL for (int j = 0; j < QUADS; ++j) {
       const float4 o = output[j];
-      if (4 * (quad + j * ROW_THREADS) < p.value_dim)
+      if (4 * (quad + j * ROW_THREADS) < (real ? p.value_dim : 0))
         to[quad + j * ROW_THREADS] = {pack(o.x * factor, o.y * factor), pack(o.z * factor, o.w * factor)};
     }
   }
 };
 
+// A merge that is not `real` reads the first slot, and writes nothing.
 template <int QUADS, int BATCH>
-DEVICE void merge_rows(const Params& p, int rows, u32 first_thread, u32 threads) {
+DEVICE void merge_rows(const Params& p, int rows, u32 first_thread, u32 threads, bool real) {
   constexpr int ROW_THREADS = MergedRow<QUADS>::ROW_THREADS;
-  NO_UNROLL for (u64 task = first_thread; task < u64(rows) * ROW_THREADS; task += threads) {
-    const SplitRow split = p.split_rows[task / ROW_THREADS];
+  const auto row_at = [&](int index) { return real && index < rows ? p.split_rows[index] : SplitRow{{}, 0, !real}; };
+  const int step = threads / ROW_THREADS;
+  int index = first_thread / ROW_THREADS;
+  if (index >= step) return;
+  SplitRow next = row_at(index);
+  NO_UNROLL while (index < rows) {
+    const SplitRow split = next;
+    next = row_at(index = real ? index + step : rows);
     if (!split.parts) continue;
-    MergedRow<QUADS> merged{int(task % ROW_THREADS)};
+    MergedRow<QUADS> merged{int(first_thread % ROW_THREADS)};
     merged.template add<BATCH>(p, reinterpret_cast<const float4*>(p.slots) + i64(split.first_slot) * SLOT_QUADS, split.parts);
-    merged.write_result(p, split.row);
+    merged.write_result(p, split.row, real);
   }
 }
 
+template <int WARPS>
+DEVICE void synchronize_consumers() { asm volatile("bar.sync 3, %0;" ::"n"(32 * WARPS) : "memory"); }
+
 // The WARPS warps that wrote results call this when the block has no more tiles.
 template <int WARPS>
-DEVICE void finish_block(const Params& p, const Schedule& schedule, int warp) {
-  const auto synchronize = [] { asm volatile("bar.sync 3, %0;" ::"n"(32 * WARPS) : "memory"); };
+DEVICE void finish_block(const Params& p, Schedule& schedule, int warp) {
   const bool leads = warp == 0 && lane() == 0;
-  const int rows = schedule.all_split_rows;
-  if (rows) {
-    synchronize();
+  if (const int rows = schedule.all_split_rows) {
+    u32* counter = p.counters + PARTS_FINISHED;
+    u32 finished;
+    synchronize_consumers<WARPS>();
     if (leads) {
-      u32* counter = p.counters + PARTS_FINISHED;
-      u32 finished;
-      asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(schedule.own_parts) : "memory");
-      do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(finished) : "l"(counter) : "memory");
-      while (finished < schedule.all_parts);
+      asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;" : "=r"(finished) : "l"(counter), "r"(schedule.own_parts) : "memory");
+      schedule.rehearses = finished <= schedule.all_parts / 16u && finished + schedule.own_parts < schedule.all_parts;
+      finished += schedule.own_parts;
     }
-    synchronize();
-    const u32 first_thread = 32 * (warp * gridDim.x + blockIdx.x) + lane(), threads = 32 * WARPS * gridDim.x;
-    // Few rows usually have many parts each, and many rows have few.
-    if (rows <= 2 * threads / (VALUE_DIM / 4)) merge_rows<1, 12>(p, rows, first_thread, threads);
-    else merge_rows<8, 2>(p, rows, first_thread, threads);
+    synchronize_consumers<WARPS>();
+
+    // The merge's instructions would come from HBM, while all blocks wait for them. So the first blocks to get here
+    // run through them once beforehand, which brings them to L2.
+    NO_UNROLL for (int real = !schedule.rehearses; real < 2; ++real) {
+      if (real) {
+        while (leads && finished < schedule.all_parts)
+          asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(finished) : "l"(counter) : "memory");
+        synchronize_consumers<WARPS>();
+      }
+      const u32 first_thread = real ? 32 * (warp * gridDim.x + blockIdx.x) + lane() : lane(), threads = 32 * WARPS * gridDim.x;
+      // Few rows usually have many parts each, and many rows have few.
+      if (__builtin_expect(rows <= 2 * threads / (VALUE_DIM / 4), 1)) merge_rows<1, 12>(p, rows, first_thread, threads, real);
+      else merge_rows<8, 2>(p, rows, first_thread, threads, real);
+    }
   }
   // The last block to get here leaves the counters at zero for the next launch.
   if (leads && atomicInc(p.counters + BLOCKS_FINISHED, gridDim.x - 1) == gridDim.x - 1)

@@ -6,7 +6,7 @@
 // The place of the plan that has this item. Item numbers only grow, so the search starts at the last item's.
 DEVICE int find_plan(const Params& p, int queue, u32 item, int place) {
   for (;; place += 32) {
-    const u32 found = __ballot_sync(ALL_LANES, item < p.plans[min(place + lane(), p.batch - 1)].end_item[queue]);
+    const u32 found = __ballot_sync(ALL_LANES, item < plans_of(p)[min(place + lane(), p.batch - 1)].end_item[queue]);
     if (found) return place + __ffs(found) - 1;
   }
 }
@@ -29,9 +29,12 @@ DEVICE u32 place_part(Tile& tile, const Params& p, const SequencePlan& plan, u32
 
 // Tiles are numbered by sections of heads whose keys and values fit in L2, and within a section from the last rows
 // to the first, which under a causal mask is longest first. The last section takes the remaining heads too.
-DEVICE void place_rows(Tile& tile, const Params& p, const Sequence& s, u32 number) {
+DEVICE void place_rows(Tile& tile, const Params& p, const SequencePlan& plan, u32 number) {
+  const Sequence& s = plan.sequence;
   const u32 row_tiles = s.row_tiles(p), heads = p.kv_heads;
-  const u32 section = clamp(u32(p.section_keys) / max(s.end_key - s.first_key, 1), 1, heads);
+  tile.kv_head = number, tile.first_row = 0, tile.rows = s.rows(p);
+  if (row_tiles == 1) return;
+  const u32 section = plan.crowded ? 1 : clamp(u32(p.section_keys) / max(s.end_key - s.first_key, 1), 1, heads);
   const u32 first_head = min(number / (section * row_tiles), heads / section - 1) * section;
   const u32 width = heads - first_head < 2 * section ? heads - first_head : section;
   number -= first_head * row_tiles;
@@ -41,22 +44,37 @@ DEVICE void place_rows(Tile& tile, const Params& p, const Sequence& s, u32 numbe
 }
 
 // A part without keys still gets one block, wholly masked.
-DEVICE void place_keys(Tile& tile, const Params& p, const Sequence& s) {
+DEVICE void place_keys(Tile& tile, const Params& p, const SequencePlan& plan) {
+  const Sequence& s = plan.sequence;
   const BlockRange all = s.blocks(p, u32(tile.first_row) / TILE_ROWS);
   const u32 each = u32(all.count) / tile.parts, longer = all.count - each * tile.parts;
-  const int first = all.first + tile.part * each + min(u32(tile.part), longer), count = each + (tile.part < longer);
+  const auto start_of = [&](int part) -> int {
+    if (!LATENT || !plan.stretch || part == 0 || part == tile.parts) return part * each + min(u32(part), longer);
+    return clamp(int(fmaf(part - 1, plan.stretch, plan.first_cut)), 0, all.count);
+  };
+  const int first = all.first + start_of(tile.part), count = start_of(tile.part + 1) - start_of(tile.part);
   tile.blocks = max(count, 1);
   tile.last_key = count ? (first + count - 1) * BLOCK_KEYS : 0;
   tile.first_key = s.first_key;
   tile.end_key = count ? s.end_key : 0;
 }
 
-DEVICE void describe(Tile& tile, const Params& p, const SequencePlan& plan, int queue, u32 item) {
+// An item's number, as the plans count. With stretches that is its stretch, and `sibling` says which tile it takes.
+struct Item {
+  u32 number, sibling, width;
+
+  DEVICE Item(u32 drawn, u32 stretch_width) : width(max(stretch_width, 1)) { number = drawn / width, sibling = drawn % width; }
+  DEVICE u32 index_in(const SequencePlan& plan, int queue) const {
+    return number - ((queue ? plan.end_item[1] : plan.end_item[0]) - plan.items);
+  }
+};
+
+DEVICE void describe(Tile& tile, const Params& p, const SequencePlan& plan, int queue, Item item) {
   const int batch = plan.batch;
-  tile.streams = queue;
+  tile.streams = queue || plan.crowded || (LATENT && (item.width > 1 || plan.sequence.row_tiles(p) <= 4));
   tile.batch = batch, tile.start_q = plan.sequence.start_q, tile.diagonal = plan.sequence.diagonal();
-  place_rows(tile, p, plan.sequence, place_part(tile, p, plan, item - (plan.end_item[queue] - plan.items)));
-  place_keys(tile, p, plan.sequence);
+  place_rows(tile, p, plan, place_part(tile, p, plan, item.index_in(plan, queue) * item.width + item.sibling));
+  place_keys(tile, p, plan);
   if constexpr (DESCALED) {
     const auto descale = [&](const float* factors) { return factors ? factors[i64(batch) * p.kv_heads + tile.kv_head] : 1; };
     tile.scale = p.scale * descale(p.k_descale), tile.v_descale = descale(p.v_descale);
@@ -65,23 +83,33 @@ DEVICE void describe(Tile& tile, const Params& p, const SequencePlan& plan, int 
 
 DEVICE void schedule_tiles(const Params& p, Schedule& schedule) {
   Ring<Schedule::STAGES> ring(schedule.ring);
+  const auto wait_until_wanted = [&] {
+    if (lane() == 0) schedule.own_parts += schedule.tiles[ring.stage()].parts > 1;
+    __syncwarp();
+    barrier_wait(shared_address(&schedule.wanted), ring.count % 2);
+    ring.advance();
+  };
+  // start_block has handed on the first tile, if there was one.
+  int described = uniform(schedule.tiles[0].blocks ? schedule.tiles[0].batch : -1);
+
   NO_UNROLL for (int turn = 0; turn < 2; ++turn) {
-    const int queue = turn ^ schedule.first_queue;
-    const u32 items = p.plans[p.batch - 1].end_item[queue];
+    const int queue = uniform(turn ^ schedule.first_queue);
+    const u32 width = LATENT ? uniform(schedule.width) : 0, items = uniform(plans_of(p)[p.batch - 1].end_item[queue] * max(width, 1));
     const auto draw = [&] { return uniform(lane() == 0 && items ? atomicAdd(p.counters + ITEMS_TAKEN + queue, 1) : 0); };
-    int place = 0;
-    for (u32 item = turn ? draw() : schedule.first_item; uniform(item < items); item = draw()) {
-      place = find_plan(p, queue, item, place);
-      ring.wait_until_empty();
-      if (lane() == 0) {
-        Tile& tile = schedule.tiles[ring.stage()];
-        describe(tile, p, p.plans[place], queue, item);
-        schedule.own_parts += tile.parts > 1;
-        barrier_arrive(ring.full());
+    int first_place = 0;
+    if (described >= 0) wait_until_wanted();
+    if (!width) described = -1;
+    for (u32 drawn = width && !turn ? uniform(schedule.first_item) : draw(); drawn < items; drawn = draw(), described = -1) {
+      const Item item(drawn, width);
+      first_place = uniform(find_plan(p, queue, item.number, first_place));
+      NO_UNROLL for (int place = first_place; place < (width ? p.batch : first_place + 1); ++place) {
+        const SequencePlan& plan = plans_of(p)[place];
+        if (uniform(item.index_in(plan, queue) >= plan.items)) break;
+        if (uniform(!plan.sequence.seq_q || plan.batch == described)) continue;
+        ring.wait_until_empty();
+        if (lane() == 0) describe(schedule.tiles[ring.stage()], p, plan, queue, item), barrier_arrive(ring.full());
+        wait_until_wanted();
       }
-      __syncwarp();
-      barrier_wait(shared_address(&schedule.wanted), ring.count % 2);
-      ring.advance();
     }
   }
   ring.wait_until_empty();
@@ -94,13 +122,20 @@ template <class Buffer>
 DEVICE void start_block(const Params& p, Schedule& schedule, Buffer& unused, int reader_warps) {
   static_assert(sizeof(unused) >= sizeof(PlanScratch));
   const int warp = uniform(threadIdx.x / 32);
-  if (threadIdx.x == 0) schedule.all_parts = schedule.all_split_rows = 0;
+  if (threadIdx.x == 0) schedule.all_parts = schedule.all_split_rows = schedule.tiles[0].blocks = 0;
   if (threadIdx.x == 128) schedule.init(reader_warps);
   if (threadIdx.x == 160) prefetch_l2(p.counters);
   // The block table travels to L2 while the plan is made.
   const i64 entry = 32 * (i64(threadIdx.x % 64) * gridDim.x + blockIdx.x);
   if (warp / 2 == 3 && entry < i64(p.batch) * p.table_width) prefetch_l2(p.block_table + entry);
-  if (warp < 4) plan_sequences(p, schedule, reinterpret_cast<PlanScratch&>(unused));
+  // The first tile is described straight from a planner's registers. Of a stretch's sequences, any will do.
+  const auto start = [&](const SequencePlan& plan, int queue, u32 width) {
+    const Item item(schedule.first_item, width);
+    const bool has_it = plan.sequence.seq_q && item.index_in(plan, queue) < plan.items && (width || (plan.sequence.row_tiles(p) == 1) == queue);
+    if (has_it && !atomicCAS(&schedule.tiles[0].blocks, 0, 1)) describe(schedule.tiles[0], p, plan, queue, item);
+  };
+  if (warp < 4) plan_sequences(p, schedule, reinterpret_cast<PlanScratch&>(unused), start);
   else prefetch_cache(p, warp - 4);
   __syncthreads();
+  if (threadIdx.x == 0 && schedule.tiles[0].blocks) barrier_arrive(Ring(schedule.ring).full());
 }

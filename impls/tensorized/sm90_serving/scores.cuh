@@ -47,6 +47,13 @@ DEVICE void start_softmax(Softmax<N>& softmax, float (&scores)[N], u32 (&weights
   softmax.accept_block();
 }
 
+// Or it overflows, and sets them as any later block would. That takes longer, but needs no code of its own.
+template <int N>
+DEVICE void start_without_maxima(Softmax<N>& softmax) {
+  softmax.reset();
+  softmax.offset[0] = softmax.offset[1] = -INF;
+}
+
 // By the limits of Softmax::overflowed, for one row.
 template <int N>
 DEVICE bool row_overflowed(const Softmax<N>& softmax, const u32 (&weights)[N / 2], int half) {

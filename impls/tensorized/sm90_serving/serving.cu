@@ -1,16 +1,22 @@
 // Exact attention over a KV cache, for Hopper.
 //
 // Blocks are persistent. In each, one warp schedules tiles, three load them, and WARPGROUPS consumers own 64 rows
-// each. Two consumers take turns on the tensor cores, as in sm90_forward/forward.cu. A tile of up to 64 rows, such as
-// a decode, has the first consumer to itself. An FP8 cache adds a warpgroup that widens the keys and values.
+// each. Two consumers take turns on the tensor cores, as in sm90_forward/forward.cu. A tile of up to 64 rows has the
+// first consumer to itself, and a shorter one, such as a decode, may go to short_tile.cuh. An FP8 cache adds a
+// warpgroup that widens the keys and values.
 #include "common/products.cuh"
 #include "sm90_serving/dequantize.cuh"
 #include "sm90_serving/loader.cuh"
 #include "sm90_serving/results.cuh"
 #include "sm90_serving/scheduler.cuh"
+#include "sm90_serving/short_tile.cuh"
 
 constexpr int KEY_PANELS = DIM / PANEL_COLUMNS, VALUE_PANELS = VALUE_DIM / PANEL_COLUMNS;
 constexpr int CONSUMER_WARPS = 4 * WARPGROUPS;
+
+DEVICE bool is_short(const Params& p, const Tile& tile) {
+  return !FP8_CACHE && KEY_WARPS == CONSUMER_WARPS && p.short_tiles && uniform(tile.rows) <= SHORT_ROWS;
+}
 
 // ServingVariant.shared_bytes counts the same.
 struct Storage {
@@ -65,12 +71,25 @@ struct Consumer {
 
   DEVICE void run() {
     for_each_tile(shared.schedule, [&](const Tile& tile) {
+      if (is_short(p, tile)) return attend_short(tile);
       paired = WARPGROUPS == 2 && uniform(tile.rows) > 64;
       if (paired || warp < 4) return attend(tile);
       k_ring.count = (k_ring.count + uniform(tile.blocks)) % (2 * K_STAGES);
       v_ring.count = (v_ring.count + uniform(tile.blocks)) % (2 * V_STAGES);
     });
     finish_block<CONSUMER_WARPS>(p, shared.schedule, warp);
+  }
+
+  DEVICE void attend_short(const Tile& tile) {
+    ShortTile work{p, tile, warp};
+    work.take_queries(shared.q[warp / 4], q_ring);
+    // A consumer that sat out the last tile is far ahead of the rings, and would misread their phases.
+    work.synchronize();
+    work.attend(shared, k_ring, v_ring);
+    work.write_results<sizeof(shared.v[0]) / sizeof(WarpSlots)>(reinterpret_cast<WarpSlots*>(shared.v[v_ring.stage()]));
+    fence_proxy_async();
+    __syncwarp();
+    v_ring.release();
   }
 
   DEVICE void attend(const Tile& tile) {
@@ -160,11 +179,16 @@ struct Consumer {
 };
 
 DEVICE void load_all_queries(const Params& p, Storage& shared) {
-  Ring<1> first(shared.q_ring[0]), second(shared.q_ring[WARPGROUPS - 1]);
+  u32 laps = 0;  // a bit for each consumer's ring
   for_each_tile(shared.schedule, [&](const Tile& tile) {
     list_split_rows(p, tile);
-    load_queries(p, tile, 0, shared.q[0], first);
-    if (WARPGROUPS == 2 && tile.rows > 64) load_queries(p, tile, 64, shared.q[WARPGROUPS - 1], second);
+    // Each consumer gets its own copy of a short tile's rows.
+    const bool shares = is_short(p, tile);
+    NO_UNROLL for (int consumer = 0; consumer < (shares || tile.rows > 64 ? WARPGROUPS : 1); ++consumer) {
+      Ring<1> ring(shared.q_ring[consumer]);
+      ring.count = laps >> consumer & 1, laps ^= 1 << consumer;
+      load_queries(p, tile, shares ? 0 : 64 * consumer, shared.q[consumer], ring, shares ? SHORT_ROWS : 64);
+    }
   });
   wait_for_gathers();
 }

@@ -12,14 +12,14 @@ from attnbench.impls.tensorized.runtime.params import divider
 from attnbench.impls.tensorized.runtime.tensor_map import TensorMap
 from attnbench.impls.tensorized.sm90_forward.forward import SECTION_BYTES
 from attnbench.impls.tensorized.sm90_serving.variant import (
-    INVARIANT_KEYS,
     INVARIANT_SLOTS,
     ServingVariant,
-    choose_tiling,
+    choose_tilings,
     specialise,
 )
 
 _MOST_INVARIANT_PARTS = 32
+_MOST_OWN_PLANS = 1024
 _PLAN_BYTES, _SPLIT_ROW_BYTES = 64, 32  # SequencePlan in plan.cuh, and SplitRow in problem.cuh
 _LEAST_BOX_ROWS = 8
 """A TMA box starts at a multiple of the swizzle's eight rows."""
@@ -51,15 +51,16 @@ def serves(r: Request, gpu: GpuSpec) -> bool:
     return bool(needed or r.options.num_splits or not suits_decode)
 
 
-def _slots(r: Request, gpu: GpuSpec, tile_rows: int, invariant_parts: int) -> int:
+def _slots(r: Request, gpu: GpuSpec, variant: ServingVariant, invariant_parts: int) -> int:
     """How many partial results of one row the launch has room for."""
     all_rows = r.heads * r.seq_q * (1 if r.packed else r.batch)
     if invariant_parts:
-        parts = min(invariant_parts, -(-r.seq_k // INVARIANT_KEYS))
+        parts = min(invariant_parts, -(-r.seq_k // variant.invariant_keys))
+        last_waves = min(all_rows, r.batch * gpu.multiprocessors * variant.tile_rows)
         # A sequence's last tile takes as many slots as its others, which may double its rows.
-        return min(2 * all_rows * parts, r.batch * r.kv_heads * INVARIANT_SLOTS) if parts > 1 else 0
+        return min(2 * all_rows * parts, r.batch * r.kv_heads * INVARIANT_SLOTS + last_waves) if parts > 1 else 0
     # The plan splits fewer tiles if these run out.
-    return gpu.multiprocessors * min(16 * r.seq_q * r.group, 4 * tile_rows)
+    return gpu.multiprocessors * min(16 * r.seq_q * r.group, 4 * variant.tile_rows)
 
 
 def _in_pairs(layout: Layout) -> Layout:
@@ -70,17 +71,22 @@ def _in_pairs(layout: Layout) -> Layout:
     return layout._replace(shape=shape, strides=strides)
 
 
-def prepare(r: Request, gpu: GpuSpec, tiling: ServingVariant | None = None) -> Callable[[Tensors], None]:
+def _by_tma(r: Request) -> bool:
+    return "block_table" not in r.layouts or r.layouts["k"].shape[1] % _LEAST_BOX_ROWS == 0
+
+
+def _launch(r: Request, gpu: GpuSpec, tiling: ServingVariant, queries: range) -> Launch:
     q, k, paged = r.layouts["q"], r.layouts["k"], "block_table" in r.layouts
     page_size = k.shape[1]
-    by_tma = not paged or page_size % _LEAST_BOX_ROWS == 0
-    variant = specialise(tiling or choose_tiling(r, by_tma=by_tma), r)
+    variant = specialise(tiling, r)
     box_rows = math.gcd(page_size, variant.block_keys) if paged else variant.block_keys
     invariant_parts = min(
         r.options.num_splits or r.options.batch_invariant * _MOST_INVARIANT_PARTS, _MOST_INVARIANT_PARTS
     )
-    slots = _slots(r, gpu, variant.tile_rows, invariant_parts)
-    plans_end = -(-r.batch * _PLAN_BYTES // 128) * 128
+    slots = _slots(r, gpu, variant, invariant_parts)
+    # Blocks that write the same plans to the same place hold one another up.
+    own_plans = r.batch if r.batch <= _MOST_OWN_PLANS else 0
+    plans_end = -(-max(own_plans * gpu.multiprocessors, r.batch) * _PLAN_BYTES // 128) * 128
     # A split row has at least two parts.
     rows_end = plans_end + slots // 2 * _SPLIT_ROW_BYTES
     values = {
@@ -91,24 +97,33 @@ def prepare(r: Request, gpu: GpuSpec, tiling: ServingVariant | None = None) -> C
         "split_rows": Address("workspace", plans_end),
         "slots": Address("workspace", rows_end),
         "page_size": page_size,
-        "box_rows": box_rows if by_tma else 0,
+        "box_rows": box_rows if _by_tma(r) else 0,
+        "least_q": queries[0],
+        "most_q": queries[-1],
         "section_keys": SECTION_BYTES // (k.dtype.itemsize * (r.head_dim + r.value_dim)),
         "slot_count": slots,
+        "own_plans": own_plans,
+        # The same bits in any chunking, which num_splits promises, need the same arithmetic for tiles of any height.
+        "short_tiles": not r.options.num_splits,
         "invariant_parts": invariant_parts,
         "by_group": divider(r.group),
         "by_page_size": divider(page_size),
     }
     workspace_bytes = rows_end + slots * variant.slot_bytes
-    launch = Launch(
+    return Launch(
         variant, r.device, gpu.multiprocessors, r.values() | values, counters=True, workspace_bytes=workspace_bytes
     )
-    if (r.head_dim, r.value_dim) != LATENT_DIMS:
-        return launch
 
-    def launch_latent(tensors: Tensors) -> None:
+
+def prepare(r: Request, gpu: GpuSpec) -> Callable[[Tensors], None]:
+    launches = [_launch(r, gpu, *choice) for choice in choose_tilings(r, by_tma=_by_tma(r))]
+    latent = (r.head_dim, r.value_dim) == LATENT_DIMS
+
+    def launch_all(tensors: Tensors) -> None:
         keys, values = tensors["k"], tensors["v"]
-        if (keys.data_ptr(), keys.stride()) != (values.data_ptr(), values.stride()):
+        if latent and (keys.data_ptr(), keys.stride()) != (values.data_ptr(), values.stride()):
             raise NotImplementedError("at head dims 576 and 512, tensorized needs an aligned k, and v = k[..., :512]")
-        launch(tensors)
+        for launch in launches:
+            launch(tensors)
 
-    return launch_latent
+    return launch_all

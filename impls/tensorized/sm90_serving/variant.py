@@ -11,10 +11,8 @@ from attnbench.impls.tensorized.runtime.params import DIVIDER, F32, I32, POINTER
 
 _SCHEDULE_BYTES = 1024
 """An upper bound on the size of Schedule in problem.cuh and of a kernel's barriers."""
-INVARIANT_KEYS = 1024
-"""A batch-invariant split has one part for this many keys, or fewer parts if they would need too many slots."""
 INVARIANT_SLOTS = 1024
-"""The most slots that one KV head of a sequence then takes."""
+"""The most slots that one KV head of a sequence takes in a batch-invariant split, unless it fills the GPU."""
 
 PARAMS = c_struct(
     "Params",
@@ -22,8 +20,9 @@ PARAMS = c_struct(
     (POINTER, "q k v out lse alibi_slopes sinks k_descale v_descale"),
     (POINTER, "cu_seqlens_q cache_seqlens block_table cache_batch_idx cache_leftpad plans split_rows slots counters"),
     (STRIDES, "q_strides k_strides v_strides out_strides"),
-    (I32, "batch heads kv_heads group head_dim value_dim seq_q seq_k left right slopes_per_batch"),
-    (I32, "cache_entries page_size table_width box_rows appended section_keys slot_count invariant_parts"),
+    (I32, "batch heads kv_heads group head_dim value_dim seq_q least_q most_q seq_k left right slopes_per_batch"),
+    (I32, "cache_entries page_size table_width box_rows appended section_keys"),
+    (I32, "short_tiles own_plans slot_count invariant_parts"),
     (F32, "scale cap"),
     (DIVIDER, "by_group by_page_size"),
 )
@@ -53,6 +52,8 @@ class ServingVariant(ForwardFeatures):
     gather_warps: int = 1
     """How many warps load each of K and V. More than one can only use cp.async, and take a warpgroup more."""
     producer_registers: int = 40
+    invariant_keys: int = 1024
+    """A batch-invariant split has at most one part for this many keys."""
 
     @property
     def threads(self) -> int:
@@ -88,8 +89,7 @@ class ServingVariant(ForwardFeatures):
     def macros(self) -> dict[str, int]:
         sizes = {"threads": self.threads, "tile_rows": self.tile_rows, "latent": self.dim == LATENT_DIMS[0]}
         softmax = {"lazy_rescale": True, "polynomial_every": 0}
-        limits = {"invariant_keys": INVARIANT_KEYS, "invariant_slots": INVARIANT_SLOTS}
-        return super().macros() | sizes | softmax | limits | self._own_macros()
+        return super().macros() | sizes | softmax | {"invariant_slots": INVARIANT_SLOTS} | self._own_macros()
 
     def generated(self) -> dict[str, str]:
         widths = {self.block_keys, self.value_dim, PANEL_COLUMNS + 8, self.value_dim - PANEL_COLUMNS}
@@ -106,6 +106,7 @@ class LatentVariant(ServingVariant):
     row_sum: bool = False
     producer_registers: int = 24
     consumer_registers: int = 160
+    invariant_keys: int = 2048
 
     @property
     def threads(self) -> int:
@@ -145,7 +146,7 @@ class Fp8DecodeVariant(ServingVariant):
     @property
     def shared_bytes(self) -> int:
         cache = self.raw_stages * self.block_keys * 128 * (-(-self.dim // 128) - (-self.value_dim // 128))
-        return cache + self.tile_rows * (2 * self.dim + self.consumer_warps * self.slot_bytes) + _SCHEDULE_BYTES
+        return cache + self.tile_rows * (2 * self.dim + self.consumer_warps * self.slot_bytes + 32) + _SCHEDULE_BYTES
 
     def _own_macros(self) -> dict[str, int]:
         return {"key_value_bytes": self.block_keys * (self.dim + self.value_dim)}
@@ -172,14 +173,22 @@ _FP8_DECODE_TILINGS = (
 _LATENT = LatentVariant(block_keys=32, k_stages=5, q_register_steps=28)
 
 
-def choose_tiling(r: Request, *, by_tma: bool = True) -> ServingVariant:
-    tilings: tuple[ServingVariant, ...] = (*_TILINGS, _LATENT)
-    if r.cache and r.cache.fp8:
-        # The same bits in any batch need the same kernel for any batch.
-        invariant = r.options.batch_invariant or r.options.num_splits
-        tilings = _FP8_DECODE_TILINGS if r.seq_q * r.group <= 16 and not invariant else _FP8_TILINGS
-    tiling = next(each for each in tilings if each.dim >= r.head_dim and each.value_dim >= r.value_dim)
-    return tiling if by_tma or tiling not in _TILINGS[:2] else _for_gathering(tiling)
+def choose_tilings(r: Request, *, by_tma: bool = True) -> list[tuple[ServingVariant, range]]:
+    """The kernels of a call, each with the numbers of queries that a sequence must have to be its work."""
+
+    def narrowest(tilings: tuple[ServingVariant, ...]) -> ServingVariant:
+        return next(each for each in tilings if each.dim >= r.head_dim and each.value_dim >= r.value_dim)
+
+    every = range(1, r.seq_q + 1)
+    if not (r.cache and r.cache.fp8):
+        tiling = narrowest((*_TILINGS, _LATENT))
+        return [(tiling if by_tma or tiling not in _TILINGS[:2] else _for_gathering(tiling), every)]
+    # A sequence's own length decides, so it meets the same kernel in any batch. But the same bits in any chunking,
+    # which num_splits promises, need one kernel for all lengths.
+    decode = narrowest(_FP8_DECODE_TILINGS)
+    few = 0 if r.options.num_splits else decode.tile_rows // r.group
+    shares = ((narrowest(_FP8_TILINGS), every[few:]), (decode, every[:few]))
+    return [(tiling, queries) for tiling, queries in shares if queries and (r.packed or r.seq_q in queries)]
 
 
 def _for_gathering(tiling: ServingVariant) -> ServingVariant:
