@@ -202,8 +202,8 @@ DEVICE u32 split_at_stretches(SequencePlan& plan, const Costs& costs, u32 before
   const u32 stretches = gridDim.x / width;
   const float stretch = fmaxf(__fdividef(all * share, stretches), 2 * Costs::TILE + 0.25f * Costs::MERGE + 2);
   const auto stretch_at = [&](float time) { return min(u32(__fdividef(time, stretch)), stretches - 1); };
-  // A cut that would leave a very short part moves to the sequence's edge.
-  const float margin = fminf(0.5f * costs.part() + 0.5f, 0.25f * stretch), middle = (start + end) / 2;
+  // A cut that would leave almost no keys moves to the sequence's edge. Moving it further would delay the whole launch.
+  const float margin = 1.5f, middle = (start + end) / 2;
   const u32 first = stretch_at(fminf(start + Costs::TILE + margin, middle)), last = stretch_at(fmaxf(end - margin, middle));
   plan.early_tiles = costs.tiles, plan.late_parts = 1, plan.early_parts = last - first + 1;
   plan.stretch = __fdividef(stretch, costs.per_block);
