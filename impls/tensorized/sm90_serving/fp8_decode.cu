@@ -31,7 +31,7 @@ DEVICE void consume(const Params& p, Storage& shared, int warp) {
     ShortTile work{p, tile, warp};
     work.take_queries(shared.q, q_ring);
     work.attend(shared, k_ring, v_ring);
-    v_ring.release();
+    release_after_loads(v_ring);
     work.write_results<TILE_ROWS>(shared.slots);
   });
   finish_block<CONSUMER_WARPS>(p, shared.schedule, warp);

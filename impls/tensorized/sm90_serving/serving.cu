@@ -87,9 +87,7 @@ struct Consumer {
     work.synchronize();
     work.attend(shared, k_ring, v_ring);
     work.write_results<sizeof(shared.v[0]) / sizeof(WarpSlots)>(reinterpret_cast<WarpSlots*>(shared.v[v_ring.stage()]));
-    fence_proxy_async();
-    __syncwarp();
-    v_ring.release();
+    release_after_loads(v_ring);
   }
 
   DEVICE void attend(const Tile& tile) {

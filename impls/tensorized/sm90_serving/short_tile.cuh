@@ -9,6 +9,14 @@
 
 constexpr int KEY_WARPS = BLOCK_KEYS / 16;
 
+// An arrival doesn't wait for the warp's loads from shared memory, so without the fence a copy can overtake them.
+template <class AnyRing>
+DEVICE void release_after_loads(AnyRing& ring) {
+  fence_proxy_async();
+  __syncwarp();
+  ring.release();
+}
+
 // One row's slots in shared memory. The padding puts neighbouring rows in different banks.
 struct WarpSlots {
   float4 of[KEY_WARPS][SLOT_QUADS], padding[2];
@@ -42,8 +50,7 @@ struct ShortTile {
         queries[step][half] = four.x, queries[step][2 + half] = four.y;
       }
     }
-    __syncwarp();
-    ring.release();
+    release_after_loads(ring);
   }
 
   // The last block's values are not released, so that the caller can lend their buffer to the merge.
@@ -58,7 +65,7 @@ struct ShortTile {
       float scores[SCORES] = {};
       k_ring.wait_until_full();
       multiply_keys(scores, own_rows(shared.k[k_ring.stage()]));
-      k_ring.release();
+      release_after_loads(k_ring);
       steps.apply(scores, key + 16 * warp);
 
       u32 weights[SCORES / 2];
@@ -71,7 +78,7 @@ struct ShortTile {
       v_ring.wait_until_full();
       multiply_values(weights, own_rows(shared.v[v_ring.stage()]));
       if (key == first_key) break;
-      v_ring.release();
+      release_after_loads(v_ring);
     }
   }
 
