@@ -1,6 +1,7 @@
 """Mask and score functions that between them use every kind of operation, and FP64 attention under them."""
 
 import torch
+import torch.nn.functional as F
 from torch.nn.attention.flex_attention import and_masks, or_masks
 
 
@@ -48,6 +49,7 @@ def scores(seq_q, seq_k, device, dtype=torch.float32):
         "softcap": (lambda s, b, h, q, k: 3 * torch.tanh(s / 3), []),
         "relative bias": (lambda s, b, h, q, k: s + table[h, (q - k).clamp(-20, 20) + 20], [table]),
         "hiding": (lambda s, b, h, q, k: s.masked_fill((k > 2 * q) | (q == 5), -torch.inf), []),
+        "activations": (lambda s, b, h, q, k: F.gelu(s) + F.gelu(-s, approximate="tanh") / 2 - F.silu(s / 3), []),
         "mixed": (mixed, [gain]),
     }
 

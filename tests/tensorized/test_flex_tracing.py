@@ -33,13 +33,16 @@ def test_indices_may_come_one_at_a_time():
 @pytest.mark.parametrize(
     ("score_mod", "name"),
     [
-        (lambda s, b, h, q, k: torch.erf(s), "erf"),
+        (lambda s, b, h, q, k: torch.lgamma(s), "lgamma"),
         (lambda s, b, h, q, k: s.add_(1), "add_"),
         (lambda s, b, h, q, k: s.max(), "max"),
         (lambda s, b, h, q, k: torch.add(s, q, alpha=2), "alpha"),
         (lambda s, b, h, q, k: s if q > k else -s, "a branch"),
         (lambda s, b, h, q, k: s * [1.0, 2.0][h], "not a list"),
         (lambda s, b, h, q, k: s + torch.ones(3, 3)[q], "unindexed"),
+        (lambda s, b, h, q, k: s + torch.dot(torch.ones(3, 3)[q], torch.ones(3, 3)[k]), "dot"),
+        (lambda s, b, h, q, k: s + (torch.ones(3, 3)[q] * torch.ones(3, 3)[k]).sum(), "unindexed"),
+        (lambda s, b, h, q, k: s + torch.ones(3, 3)[q].sum(), "sum"),
     ],
 )
 def test_what_cannot_be_traced_is_refused_by_name(score_mod, name):

@@ -57,6 +57,7 @@ OPERATIONS = {
     "rsqrt": _real("rsqrtf({0})", "divide(-0.5f * {y}, {0})"),
     "tanh": _real("tanhf({0})", "fmaf(-{y}, {y}, 1)"),
     "sigmoid": _real("divide(1, 1 + expf(-{0}))", "{y} * (1 - {y})"),
+    "erf": _real("erff({0})", "1.1283791670955126f * expf(-{0} * {0})"),
     "sin": _real("sine({0})", "cosine({0})"),
     "cos": _real("cosine({0})", "-sine({0})"),
     "floor": _real("floorf({0})"),

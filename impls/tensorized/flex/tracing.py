@@ -103,6 +103,15 @@ class Indexed:
     def __init__(self, tensor: Tensor, indices: tuple[Any, ...]) -> None:
         self.tensor, self.indices = tensor, indices
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        _refuse(f"{getattr(function, '__name__', function)}() of a tensor with axes left unindexed")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        _refuse(f".{name} of a tensor with axes left unindexed")
+
     def __getitem__(self, more: Any) -> Any:
         indices = (*self.indices, *(more if isinstance(more, tuple) else (more,)))
         if len(indices) < self.tensor.ndim:
@@ -111,6 +120,22 @@ class Indexed:
             raise IndexError(f"{len(indices)} indices into a captured tensor of shape {tuple(self.tensor.shape)}")
         symbol = next(index for index in indices if isinstance(index, Symbol))
         return symbol.like(symbol.program.load(self.tensor, tuple(map(symbol.read, indices))))
+
+
+for _name in (
+    *_BINARY,
+    *(f"r{name}" for name in _BINARY),
+    "matmul",
+    "neg",
+    "invert",
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+):
+    setattr(Indexed, f"__{_name}__", lambda self, *others: _refuse("arithmetic on a tensor with axes left unindexed"))
 
 
 def _cheaper(name: str, first: Any, second: Any = None) -> Any:
@@ -161,6 +186,11 @@ def _filled(symbol: Symbol, x: Any, value: Any, dtype: torch.dtype | None = None
     return _to(symbol, symbol.like(symbol.read(value)), dtype or x.dtype)
 
 
+def _gelu(symbol: Symbol, x: Any, approximate: str = "none") -> Any:
+    curve = (0.7978845608028654 * (x + 0.044715 * x**3)).tanh() if approximate == "tanh" else (x * 0.5**0.5).erf()
+    return 0.5 * x * (1 + curve)
+
+
 # Operations that are made of others. Each gets one of the call's symbols, and then torch's arguments.
 _COMPOSITES: Mapping[str, Callable[..., Any]] = {
     "where": _where,
@@ -169,6 +199,8 @@ _COMPOSITES: Mapping[str, Callable[..., Any]] = {
     "div": _divide,
     "square": lambda symbol, x: x * x,
     "relu": lambda symbol, x, inplace=False: symbol.like(symbol.program.apply(OPERATIONS["relu"], x.variable)),
+    "gelu": _gelu,
+    "silu": lambda symbol, x, inplace=False: x * x.sigmoid(),
     "to": _to,
     "type": _to,
     "type_as": _to,
