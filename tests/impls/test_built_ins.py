@@ -135,7 +135,8 @@ def test_flex_plans_its_block_mask_without_a_dense_one(packed):
 
 
 # These say nothing of the adapter: see docs/bugs.md. On Hopper, SDPA chooses cuDNN.
-BACKEND_BUGS = {"fa2": ["zero-scale"]} | dict.fromkeys(("cudnn", "sdpa"), ("zero-scale", "mask", "dropout"))
+BACKEND_BUGS = dict.fromkeys(("fa2", "flashinfer"), ("zero-scale",))
+BACKEND_BUGS |= dict.fromkeys(("cudnn", "sdpa"), ("zero-scale", "mask", "dropout"))
 BACKEND_BUGS["fa3"] = ["zero-scale", *(name for name in OPTIONS if name.startswith("cache")), "batch-idx", "leftpad"]
 
 
@@ -164,6 +165,14 @@ def test_compiled_backends_on_the_gpu(impl):
     if reason := kernel.load(registry.resolve(impl)).declaration.unavailable(torch.device("cuda", 0)):
         pytest.skip(reason)
     assert not failures(impl, [case_of("causal-window", "bwd"), case_of("packed-causal")], "cuda:0")
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", ["sinks", "softcap", "paged", "serving-window"])
+def test_fa4s_other_options(name):
+    if reason := kernel.load(registry.resolve("fa4")).declaration.unavailable(torch.device("cuda", 0)):
+        pytest.skip(reason)
+    assert not failures("fa4", [case_of(name)], "cuda:0")
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from feature_cases import CACHE_OPTIONS, OPTIONS, case_of, trial
-from stand_ins import flash, fmha, infer
+from stand_ins import flash, fmha
 from stand_ins import sage as sage_1
 
 from attnbench.impls import backends, fa2, fa4, flash_infer, flash_packages, sage
@@ -17,20 +17,16 @@ from attnbench.kernels.declaration import declaration_of
 
 MODULES = {
     "flash_attn.flash_attn_interface": flash.VERSION_2,
-    "flash_attn.cute": flash.VERSION_4,
-    "flashinfer": infer,
     "sageattention": sage_1,
     "xformers.ops.fmha": fmha,
     "xformers.ops.fmha.attn_bias": fmha,
 }
-CACHES = [fa4._backend, xformers._backend, flash_infer._backend, flash_infer._plan]
+CACHES = [fa4._backend, xformers._backend, flash_infer._plan]
 CACHES += [flash_packages._version_2, sage._backend, sage._smooths_in_place]
 # Cases that use only features which the adapter names, and that its backend still can't do.
 DECLINED = {
     "fa2": set(),
     "flash-attn": {"paged"},
-    "fa4": set(),
-    "flashinfer": {"window"},
     "xformers": {"packed-empty-rows"},
 }
 
@@ -41,7 +37,6 @@ def stand_ins(monkeypatch):
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(fa2, "_forward", flash.in_torch)
     monkeypatch.setattr(fa2, "_TAKES_PAGES", True)
-    monkeypatch.setattr(flash_infer, "_WORKSPACE_BYTES", 16)
     for cache in CACHES:
         cache.cache_clear()
     yield
@@ -63,8 +58,6 @@ def test_every_convention_is_translated(impl):
     [
         ("fa2", {"serving", "serving-window"}),
         ("flash-attn", {"serving", "serving-window", "serving-alibi", "batch-idx", "leftpad", "leftpad-alibi"}),
-        ("fa4", {"serving", "serving-window", "latent"}),
-        ("flashinfer", {"serving", "serving-window", "batch-idx", "latent"}),
         ("xformers", {"serving", "latent"}),
     ],
 )
@@ -74,7 +67,7 @@ def test_each_takes_the_caches_that_its_backend_does(impl, taken):
     assert judged == dict.fromkeys(taken, "ok")
 
 
-@pytest.mark.parametrize("impl", ["fa2", "flash-attn", "fa4", "xformers"])
+@pytest.mark.parametrize("impl", ["fa2", "flash-attn", "xformers"])
 @pytest.mark.parametrize("name", ["few-queries", "odd-dim", "packed-causal"])
 def test_gradients_pass_through(impl, name):
     assert trial(impl, case_of(name, "bwd")).status == "ok"
@@ -87,24 +80,29 @@ def test_backward_over_a_cache_is_declined(impl):
     assert "KV cache" in result.reason
 
 
-def test_a_plan_is_made_once_and_again_when_the_lengths_change():
-    q, k, v = torch.randn(3, 2, 8, 2, 16).bfloat16()
+@pytest.fixture
+def flashinfer_plan(monkeypatch):
+    package = mock.MagicMock()
+    monkeypatch.setattr(flash_infer, "_backend", lambda: package)
+    monkeypatch.setattr(flash_infer, "_WORKSPACE_BYTES", 16)
+    return package.BatchDecodeWithPagedKVCacheWrapper.return_value.plan
+
+
+def test_a_plan_is_made_once_and_again_when_the_lengths_change(flashinfer_plan):
+    q, (k, v) = torch.randn(2, 1, 2, 16).bfloat16(), torch.randn(2, 2, 8, 2, 16).bfloat16()
     lengths = torch.tensor([8, 3], dtype=torch.int32)
-    infer.PLANS.clear()
-    first, second = (flash_infer.flashinfer(q, k, v, cache_seqlens=lengths) for _ in range(2))
-    assert len(infer.PLANS) == 1
+    for _ in range(2):
+        flash_infer.flashinfer(q, k, v, cache_seqlens=lengths)
     lengths[1] = 8
-    third = flash_infer.flashinfer(q, k, v, cache_seqlens=lengths)
-    assert first.equal(second)
-    assert not first.equal(third)
+    flash_infer.flashinfer(q, k, v, cache_seqlens=lengths)
+    assert [call.args[2].tolist() for call in flashinfer_plan.call_args_list] == [[8, 3], [8, 8]]
 
 
-def test_flashinfer_gets_a_contiguous_cache_in_small_pages():
+def test_flashinfer_gets_a_contiguous_cache_in_small_pages(flashinfer_plan):
     """It splits a sequence's keys between blocks only at page boundaries."""
     q, (k, v) = torch.randn(2, 1, 2, 16).bfloat16(), torch.randn(2, 2, 512, 2, 16).bfloat16()
-    infer.PLANS.clear()
     flash_infer.flashinfer(q, k, v, cache_seqlens=torch.tensor([512, 70], dtype=torch.int32))
-    assert infer.PLANS[0].pages == [8, 2]
+    assert flashinfer_plan.call_args.args[0].diff().tolist() == [8, 2]
 
 
 def test_flashinfer_without_a_compiler_is_unavailable(monkeypatch):

@@ -1,4 +1,4 @@
-"""FlashAttention 2 and 4, whose functions differ mostly in their parameters' names."""
+"""FlashAttention-2, as its own package and inside torch."""
 
 import itertools
 import math
@@ -76,25 +76,7 @@ def in_torch(query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, i
                           cache_seqlens=seqused_k)
         out, lse = torch.cat(list(out)), torch.cat(list(lse), dim=1)
     return out, lse.masked_fill(lse == -math.inf, math.inf), None, None, None
-
-
-def varlen_4(q, k, v, qv=None, cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None, *,
-             seqused_k=None, page_table=None, softmax_scale=None, causal=False, window_size=(None, None),
-             learnable_sink=None, softcap=0.0, num_splits=1, return_lse=False):
-    assert -1 not in window_size
-    window = tuple(-1 if side is None else side for side in window_size)
-    out, lse = attend(q, k, v, softmax_scale, causal, window, softcap,
-                      (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), sinks=learnable_sink,
-                      cache_seqlens=seqused_k, block_table=page_table)
-    return out, lse if return_lse else None
-
-
-def dense_4(q, k, v, *, softmax_scale=None, causal=False, window_size=(None, None), learnable_sink=None, softcap=0.0,
-            num_splits=1, return_lse=False):
-    return varlen_4(q, k, v, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
-                    learnable_sink=learnable_sink, softcap=softcap, return_lse=return_lse)
 # fmt: on
 
 
 VERSION_2 = SimpleNamespace(flash_attn_func=dense_2, flash_attn_varlen_func=varlen_2, flash_attn_with_kvcache=kvcache_2)
-VERSION_4 = SimpleNamespace(flash_attn_func=dense_4, flash_attn_varlen_func=varlen_4)
