@@ -16,7 +16,7 @@ from attnbench.store.records import Result, Status
 
 # A kernel declines a case by raising one of these on purpose. See `is_refusal`.
 REFUSALS = (NotImplementedError, ValueError, AssertionError)
-_OUT_OF_MEMORY = re.compile(r"out of memory|(can't|cannot) allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"out[ _]of[ _]memory|(can't|cannot) allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 _REASON_LIMIT = 400
 DETAIL_LIMIT = 4000
 # These know nothing of attention, so an error from one of them means that the kernel misused it.

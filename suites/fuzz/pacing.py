@@ -47,7 +47,8 @@ class PacedRunner:
             return True
         if self._takes_many_heads is None:
             fewer = {name: max(1, getattr(problem, name) // _FRACTION) for name in ("batch", "heads", "kv_heads")}
-            sample = case.but(problem=problem.but(**fewer), probe=None)
+            lengths = {name: own[: fewer["batch"]] for name in ("q_lens", "k_lens") if (own := getattr(problem, name))}
+            sample = case.but(problem=problem.but(**fewer, **lengths), probe=None)
             # The first call may compile.
             if self.check(sample).first_call_ms is None or (spent_ms := self.check(sample).first_call_ms) is None:
                 return True

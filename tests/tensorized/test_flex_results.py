@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from feature_cases import trial
 from tensorized import mods
 from tensorized.plain_attention import draw
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask
 
+from attnbench.cases.case import Case, InputRecipe
+from attnbench.cases.problem import Problem
 from attnbench.impls.tensorized import attention, flex_attention, scaled_dot_product_attention
 from attnbench.impls.tensorized.runtime import driver
 
@@ -140,3 +143,11 @@ def test_a_traced_bias_has_a_deterministic_gradient(shape):
     *wide, wide_bias = widened([*inputs, bias])
     assert_agree(out, [*inputs, bias], mods.exact(*wide, lambda s, *_: s + wide_bias)[0], [*wide, wide_bias])
     assert all(torch.equal(first, other) for other in others)
+
+
+def test_a_captured_number_gets_all_of_its_67_million_terms():
+    problem = Problem(batch=1, heads=1, seq_q=8200, head_dim=32, dtype="fp16", score_mod="temperature")
+    case = Case(problem=problem, pass_="fwd+bwd", inputs=InputRecipe(family="coherent", seed=5787))
+    result = trial("tensorized", case, "cuda:0")
+    assert result.status == "ok", result.reason
+    assert "dcaptured" in result.accuracy.tensors
