@@ -161,6 +161,7 @@ def test_fa4_caches_on_disk_unless_told_not_to(monkeypatch, before, during):
         ("CUDA error: operation not supported", "crashed"),
         ("shape '[4, 2, 2, 64]' is invalid for input of size 768", "crashed"),
         ("CUDA out of memory.", "oom"),
+        ("the CUDA driver reported CUDA_ERROR_OUT_OF_MEMORY", "oom"),
     ],
 )
 def test_only_a_clean_refusal_declines(monkeypatch, message, status):
