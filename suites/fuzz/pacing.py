@@ -1,9 +1,11 @@
 """Keeps a slow or hanging kernel from using up a search's time."""
 
+import math
 import time
 
 from attnbench.cases.case import Case
 from attnbench.cases.inputs.names import is_far
+from attnbench.cases.problem import Problem
 from attnbench.store.records import Result
 from attnbench.worker.runner import Runner
 
@@ -12,6 +14,13 @@ _SHORTEST_TIMEOUT_S = 5.0
 # Cases with this many heads and sequences are first tried at a fraction of their size, to estimate their time.
 _MANY_HEADS, _FRACTION = 65536, 128
 _MANY_HEADS_LIMIT_S = 5.0
+
+
+def _fraction_of(problem: Problem) -> Problem:
+    batch, heads, kv_heads = (max(1, size // _FRACTION) for size in (problem.batch, problem.heads, problem.kv_heads))
+    lengths = {name: own[:batch] for name in ("q_lens", "k_lens") if (own := getattr(problem, name))}
+    bias_rows = problem.bias_rows and math.gcd(problem.bias_rows, batch)
+    return problem.but(batch=batch, heads=heads - heads % kv_heads, kv_heads=kv_heads, bias_rows=bias_rows, **lengths)
 
 
 class PacedRunner:
@@ -46,9 +55,7 @@ class PacedRunner:
         if problem.batch * problem.heads < _MANY_HEADS:
             return True
         if self._takes_many_heads is None:
-            fewer = {name: max(1, getattr(problem, name) // _FRACTION) for name in ("batch", "heads", "kv_heads")}
-            lengths = {name: own[: fewer["batch"]] for name in ("q_lens", "k_lens") if (own := getattr(problem, name))}
-            sample = case.but(problem=problem.but(**fewer, **lengths), probe=None)
+            sample = case.but(problem=_fraction_of(problem), probe=None)
             # The first call may compile.
             if self.check(sample).first_call_ms is None or (spent_ms := self.check(sample).first_call_ms) is None:
                 return True
