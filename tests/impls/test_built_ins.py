@@ -157,7 +157,7 @@ def test_on_the_gpu(impl, part):
     caches = [name for name in CACHE_OPTIONS if name not in BACKEND_BUGS.get(impl, ())]
     cases += [case_of(name, head_dim=dim) for name in caches[part::4]]
     # Each part needs a case that the kernel takes.
-    cases += [case_of("plain", head_dim=dim)] * (impl == "cuequivariance")
+    cases.append(case_of("plain", head_dim=dim))
     assert not failures(impl, cases, "cuda:0", allowed=("ok", "unsupported"))
 
 

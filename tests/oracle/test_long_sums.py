@@ -27,9 +27,10 @@ def truncating_attention(values, terms):
     return Outputs((total / weights.sum(-1, keepdim=True)).transpose(0, 1)[None].half())
 
 
-@pytest.mark.parametrize(("terms", "ok"), [(16, True), (2, False)])
+@pytest.mark.parametrize(("terms", "ok"), [(4, True), (1, False)])
 def test_a_tensor_cores_truncation_passes_and_more_of_it_fails(terms, ok):
-    case = case_of(64, 32768, 32)
+    """Truncating after every four keys gives about the bias that an H200 does."""
+    case = case_of(64, 65536, 128)
     values = make_values(case, torch.device("cpu"))
     verdict = judge(case.problem, values, truncating_attention(values, terms), diagnose=False)
     assert verdict.ok == ok, verdict.reason

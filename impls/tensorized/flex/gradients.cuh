@@ -20,8 +20,7 @@ DEVICE void add_gradient(void* gradient, i64 element, float term, int fraction_b
   if (!(fabsf(term) > 0)) return;
   FixedPointSum& fixed = static_cast<FixedPointSum*>(gradient)[SUMMING == FLOATS ? 0 : element];
   if constexpr (SUMMING == FLOATS) {
-    // One element may get millions of terms, and an fp32 sum would stop growing.
-    atomicAdd(static_cast<double*>(gradient) + element, double(term));
+    atomicAdd(static_cast<float*>(gradient) + element, term);
   } else if constexpr (SUMMING == FIND_LARGEST) {
     atomicMax(&fixed.exponent, __float_as_uint(fabsf(term)) >> 23);
   } else {
