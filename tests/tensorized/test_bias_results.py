@@ -91,6 +91,24 @@ def test_every_tiling_and_dtype(dim, dtype, bias_dtype):
     check(inputs, learned(2, 2, 250, 500, dtype=bias_dtype), mask=draw(60, 1, 1, 500, seed=6) > -1)
 
 
+@pytest.mark.parametrize("seq_k", [49, 128, 150, 256, 260, 384, 400, 512])
+@pytest.mark.parametrize(
+    ("dim", "dtype", "bias_dtype"),
+    [(16, torch.bfloat16, torch.float32), (32, torch.float16, torch.float16), (64, torch.bfloat16, torch.bfloat16)],
+    ids=str,
+)
+def test_one_pass_for_dq_and_the_bias(seq_k, dim, dtype, bias_dtype):
+    """These lengths meet each way of sharing out the keys, with and without a block past the end."""
+    inputs = rows(90, 200, seq_k, dim=dim, dtype=dtype)
+    check_verdict(inputs, learned(1, 2, 200, seq_k, dtype=bias_dtype), mask=draw(90, 1, 1, seq_k, seed=6) > -1)
+
+
+def test_a_block_past_the_end_adds_nothing_where_delta_overflows_fp16():
+    (q, k, v), bias = rows(40, 100, 260, dtype=torch.float16), learned(1, 2, 100, 260, dtype=torch.float16)
+    out, _ = attend([q, k, torch.full_like(v, 2048)], bias=bias)
+    assert torch.autograd.grad(out, (q, bias), torch.full_like(out, 64))[0].isfinite().all()
+
+
 def test_narrower_values_without_the_tensorized_row_sum():
     q, k, v = rows(8, 128, 128)
     check([q, k, v[..., :8].detach().requires_grad_()], learned(1, 2, 128, 128), attention_off)

@@ -193,7 +193,6 @@ def test_every_e4m3_number_is_widened_exactly(dtype):
     assert torch.equal(flash_attn_with_kvcache(torch.zeros_like(v, dtype=dtype), v, v), v.to(dtype))
 
 
-@pytest.mark.xfail(strict=True, reason="lazy rescaling's headroom flushes bf16 weights under 2^-102")
 def test_tiny_weights_count_where_the_other_values_are_zero():
     problem = Problem(batch=1, heads=12, seq_q=16, head_dim=128, dtype="bf16", causal=True, alibi="head", descale=True)
     case = Case(problem=problem, inputs=InputRecipe(family="masked", seed=1613))

@@ -22,6 +22,9 @@ class ForwardFeatures(Variant):
     row_sum: bool = True
     """The tensor cores sum each row's weights, from columns of ones beside V."""
 
+    def macros(self) -> dict[str, int]:
+        return {"checks_by_sum": False} | super().macros()
+
     def for_request(self, request: Request) -> Self:
         return replace(
             self,

@@ -8,6 +8,16 @@ constexpr int Q_PANEL_BYTES = 64 * ROW_BYTES;
 constexpr int KV_PANEL_BYTES = BLOCK_KEYS * ROW_BYTES;
 constexpr u32 TWO_ONES = BF16 ? 0x3f803f80 : 0x3c003c00;
 
+// Writes the ones of a kernel's shared memory. `threads` threads call this, and `thread` counts them.
+template <class Storage>
+DEVICE void fill_ones(Storage& shared, int thread, int threads) {
+  const auto fill = [&](void* ones, int bytes) {
+    NO_UNROLL for (int i = thread; i < bytes / 16; i += threads) static_cast<uint4*>(ones)[i] = {TWO_ONES, TWO_ONES, TWO_ONES, TWO_ONES};
+  };
+  fill(shared.ones, sizeof(shared.ones));
+  if constexpr (ONES_PANEL) UNROLL for (auto& stage : shared.v) fill(stage + VALUE_DIM / PANEL_COLUMNS, KV_PANEL_BYTES);
+}
+
 // Scores = Q K^T. The first Q_REGISTER_STEPS * 16 columns of Q are kept in registers, which spares shared memory.
 struct ScoreProduct {
   u32 q_rows;

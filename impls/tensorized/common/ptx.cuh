@@ -46,10 +46,22 @@ DEVICE float fma_saturated(float a, float b, float c) {
   return y;
 }
 
-DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) {
+// The larger in each half of two pairs of 16-bit floats that aren't negative. NaN wins. They order as their bits do.
+DEVICE u32 max_pairs(u32 a, u32 b) {
   u32 y;
-  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(y) : "r"(a), "r"(b), "r"(c));
+#if __CUDA_ARCH__ >= 900
+  asm("max.u16x2 %0, %1, %2;" : "=r"(y) : "r"(a), "r"(b));
+#else
+  if constexpr (BF16) asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(y) : "r"(a), "r"(b));
+  else asm("max.NaN.f16x2 %0, %1, %2;" : "=r"(y) : "r"(a), "r"(b));
+#endif
   return y;
+}
+
+// A copy that the compiler doesn't see through.
+DEVICE u32 copied(u32 word) {
+  asm volatile("prmt.b32 %0, %0, 0, 0x3210;" : "+r"(word));
+  return word;
 }
 
 // Rounds two floats to 16 bits each.

@@ -5,12 +5,18 @@
 #pragma once
 #include "common/ptx.cuh"
 
-// A score equal to row_max gets the weight 2^-HEADROOM. bf16 has range to spare below, so scores may exceed row_max by
-// 25 before a weight reaches 2. fp16 needs its range below, and has room above, up to 2^16.
-constexpr int HEADROOM = BF16 && LAZY_RESCALE ? 24 : 0;
+// A score equal to row_max gets the weight 1, so that small weights have the whole range below. A weight overflows at
+// 2^MOST_LAG. That is near the end of fp16, and in bf16 it leaves the sums room for values up to about 2^100.
+constexpr int MOST_LAG = BF16 ? 24 : 15;
+constexpr u32 LARGEST_WEIGHTS = ((BF16 ? (127 + MOST_LAG) << 7 : (15 + MOST_LAG) << 10) - 1) * 0x10001;
 
-// The LSE comes from unrounded weights, also where the output is divided by the tensor cores' sum.
-constexpr bool VECTOR_SUM = !ROW_SUM || WRITE_LSE;
+// The factor for sums that were taken under a row maximum `gap` lower. It keeps denormals, which exp2_approx flushes,
+// because it meets weights of up to 2^MOST_LAG.
+DEVICE float rescaling_factor(float gap) { return exp2f(-gap); }
+
+// The LSE comes from unrounded weights, also where the output is divided by the tensor cores' sum. Their sum also shows
+// an overflow, and some kernels take it for that alone.
+constexpr bool VECTOR_SUM = !ROW_SUM || WRITE_LSE || CHECKS_BY_SUM;
 
 // exp2(128 t - 127) for t in [0, 1], on the multiply-add units. Exact at integers, 0 at t = 0, else within 1.1e-4.
 DEVICE float exp2_polynomial(float t) {
@@ -29,6 +35,7 @@ struct Softmax {
   float offset[2];  // -inf where the row has none that can be used: every weight then overflows
   float sum[2];     // this thread's share, without the latest block
   float latest_sum[2];
+  u32 latest_largest;  // a pair of weights, unless there is a sum to tell of an overflow
 
   DEVICE void reset() {
     UNROLL for (int half = 0; half < 2; ++half) row_max[half] = -INF, sum[half] = latest_sum[half] = 0;
@@ -43,10 +50,10 @@ struct Softmax {
       UNROLL for (int i = 2 * half; i < N; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
       const float largest = quad_max(fmaxf(even, odd));
       const float raised = (half ? second_row : first_row) ? largest : row_max[half];
-      factors.of[half] = raised == row_max[half] ? 1 : exp2_approx((row_max[half] - raised) * scale);
+      factors.of[half] = raised == row_max[half] ? 1 : rescaling_factor((raised - row_max[half]) * scale);
       sum[half] *= factors.of[half];
       row_max[half] = raised;
-      offset[half] = fmaf(raised, scale, HEADROOM);
+      offset[half] = raised * scale;
     }
     if (__builtin_expect(__any_sync(ALL_LANES, !is_moderate(0) || !is_moderate(1)), 0)) subtract_extreme_max(scores);
     return factors;
@@ -59,7 +66,7 @@ struct Softmax {
     UNROLL for (int half = 0; half < 2; ++half) {
       const float amount = is_moderate(half) || row_max[half] == -INF ? 0 : row_max[half];
       UNROLL for (int i = 2 * half; i < N; i += 4) scores[i] -= amount, scores[i + 1] -= amount;
-      if (!is_moderate(half)) offset[half] = HEADROOM;
+      if (!is_moderate(half)) offset[half] = 0;
     }
   }
 
@@ -74,22 +81,21 @@ struct Softmax {
     const float shift = SHIFTED ? 0 : offset[half_of(i)];
     if (POLYNOMIAL_EVERY && i % max(POLYNOMIAL_EVERY, 1) == POLYNOMIAL_EVERY - 1) {
       // Its range ends where overflowed() starts to object.
-      constexpr float TOP = BF16 ? 1 : 17;
+      constexpr float TOP = MOST_LAG + 1;
       const float t = fma_saturated(scores[i], scale * (1.f / 128), fmaf(shift, -1.f / 128, (128 - TOP) / 128));
-      return BF16 ? exp2_polynomial(t) : exp2_polynomial(t) * 65536;
+      return exp2_polynomial(t) * (1 << MOST_LAG);
     }
     return exp2_approx(SHIFTED ? scores[i] * scale : fmaf(scores[i], scale, -shift));
   }
 
-  // Takes a block's exponentials, and rounds them into the left operand of the product with V. The first KNOWN of them
-  // are given in `known`.
-  template <int KNOWN = 0, bool SHIFTED = false>
-  DEVICE void exp_block(const float (&scores)[N], u32 (&weights)[N / 2], const float* known = nullptr) {
-    UNROLL for (int i = 0; i < N; i += 2) {
-      const float low = i < KNOWN ? known[i] : exp<SHIFTED>(scores, i);
-      const float high = i < KNOWN ? known[i + 1] : exp<SHIFTED>(scores, i + 1);
+  // Takes a block's exponentials from FIRST to END, and rounds them into the left operand of the product with V.
+  template <int FIRST = 0, int END = N, bool SHIFTED = false>
+  DEVICE void exp_block(const float (&scores)[N], u32* weights) {
+    UNROLL for (int i = FIRST; i < END; i += 2) {
+      const float low = exp<SHIFTED>(scores, i), high = exp<SHIFTED>(scores, i + 1);
       weights[i / 2] = pack(low, high);
       if constexpr (VECTOR_SUM) latest_sum[half_of(i)] = i < 4 ? low + high : latest_sum[half_of(i)] + low + high;
+      else latest_largest = max_pairs(i ? latest_largest : LARGEST_WEIGHTS, weights[i / 2]);
     }
   }
 
@@ -97,17 +103,21 @@ struct Softmax {
     if constexpr (VECTOR_SUM) sum[0] += latest_sum[0], sum[1] += latest_sum[1];
   }
 
-  // Whether any weight of the warp is too large or NaN. This takes a quarter of the instructions of a maximum.
-  DEVICE bool overflowed(const u32 (&weights)[N / 2]) const {
-    if constexpr (!ROW_SUM) return __any_sync(ALL_LANES, !(latest_sum[0] + latest_sum[1] < (BF16 ? 2 : 32768)));
-    u32 seen = 0;
-    UNROLL for (int i = 0; i < N / 2; i += 2)
-      seen = BF16 ? seen | weights[i] | weights[i + 1] : fma_f16x2(weights[i], weights[i + 1], seen);
-    // bf16: the exponent's top bit is set from 2 on. fp16: a sum of products is finite only if every factor is.
-    return __any_sync(ALL_LANES, BF16 ? seen & 0x40004000 : (seen + 0x04000400) & 0x80008000);
+  static DEVICE bool is_too_large(float sum) { return !(sum < 1 << MOST_LAG); }
+
+  // Whether any of the warp's latest weights is too large or NaN. On Hopper one instruction compares four of them.
+  DEVICE bool overflowed() const {
+    return __any_sync(ALL_LANES, VECTOR_SUM ? is_too_large(latest_sum[0] + latest_sum[1]) : latest_largest != LARGEST_WEIGHTS);
+  }
+
+  // The same for one row.
+  DEVICE bool row_overflowed(const u32 (&weights)[N / 2], int half) const {
+    u32 largest = LARGEST_WEIGHTS;
+    UNROLL for (int i = half; i < N / 2; i += 2) largest = max_pairs(largest, weights[i]);
+    return __ballot_sync(ALL_LANES, VECTOR_SUM ? is_too_large(latest_sum[half]) : largest != LARGEST_WEIGHTS) >> (lane() & ~3) & 0xf;
   }
 
   DEVICE float log_sum_exp(int half, float total) const {
-    return fmaf(row_max[half], scale, log2f(total * (1 << HEADROOM))) * 0.6931471805599453f;
+    return fmaf(row_max[half], scale, log2f(total)) * 0.6931471805599453f;
   }
 };

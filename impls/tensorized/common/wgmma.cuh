@@ -53,6 +53,12 @@ DEVICE void fence_registers(u32 (&values)[N]) {
   UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }
 
+// For an accumulator that the next product overwrites. The compiler would otherwise keep its old values until then.
+template <int N>
+DEVICE void discard_registers(float (&values)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "=f"(values[i]));
+}
+
 // Waits for `result`, while the PENDING groups committed after it may still run.
 template <int PENDING, class T, int N>
 DEVICE void wgmma_wait(T (&result)[N]) {

@@ -11,6 +11,12 @@ def count_panels(columns: int) -> int:
     return -(-columns // PANEL_COLUMNS)
 
 
+def forward_widths(block_keys: int, value_dim: int, *, ones_panel: bool) -> set[int]:
+    """The widths of the products in products.cuh. The row sum adds eight columns to V, or to its first panel."""
+    with_row_sum = {value_dim + 8} if ones_panel else set()
+    return {block_keys, value_dim, PANEL_COLUMNS + 8, value_dim - PANEL_COLUMNS, *with_row_sum} - {0}
+
+
 def _wrapper(
     name: str,
     width: int,

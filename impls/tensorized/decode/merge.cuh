@@ -23,9 +23,9 @@ struct Part {
     if (quad == 0) row[QUADS] = {row_max, total, exact_total, 0};
   }
 
-  // The other's row maximum must be no higher. Equal infinities differ by NaN, which fminf drops.
+  // The other's row maximum must be no higher. Equal infinities differ by NaN, which fmaxf drops.
   DEVICE void add(const Part& other, float scale) {
-    const float factor = exp2_approx(fminf((other.row_max - row_max) * scale, 0));
+    const float factor = rescaling_factor(fmaxf((row_max - other.row_max) * scale, 0));
     output.x += other.output.x * factor, output.y += other.output.y * factor;
     output.z += other.output.z * factor, output.w += other.output.w * factor;
     total += other.total * factor, exact_total += other.exact_total * factor;

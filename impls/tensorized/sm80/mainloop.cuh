@@ -146,7 +146,7 @@ struct Warp {
     bool overflowed = false;
     UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
       softmax[strip].exp_block(scores[strip], weights[strip]);
-      overflowed |= softmax[strip].overflowed(weights[strip]);
+      overflowed |= softmax[strip].overflowed();
     }
     return !overflowed;
   }

@@ -1,74 +1,19 @@
 // The backward pass for small head dims. dQ sums dS over keys, dK and dV sum over queries, and the bias's gradient sums
 // over a table's members. Each sum has a pass of its own, in which it stays in one thread's registers. So no pass
 // needs atomics, and all gradients repeat bit for bit. The pass for dQ comes first, and leaves the rows' statistics.
-#include "sm90_bias/consumer.cuh"
-
-#if BF16
-#define INPUT_TYPE "bf16"
-#else
-#define INPUT_TYPE "f16"
-#endif
-
-constexpr int STEPS = BLOCK / STEP;
-
-// Eight rows of eight bf16 terms make a core matrix, which has no swizzle.
-DEVICE Descriptor terms_at(u32 low, bool repeats_rows) { return {low, repeats_rows ? 0 : u32(8 * sizeof(uint4) / 16)}; }
-
-struct Backward : Consumer {
-  Fragments resident_s, resident_dp;
-  float scores[SCORES], dp[SCORES];
-
-  DEVICE void load_resident() {
-    resident.wait_until_full();
-    resident_s.load(resident_operand(0), warp);
-    resident_dp.load(resident_operand(1), warp);
-  }
-
-  // Leaves the scores with their biases and masks, and dP less delta.
-  template <class Subtract>
-  DEVICE void compute_scores(int block, int step, Subtract subtract_statistics) {
-    // The last products' operands must give up their registers first.
-    if constexpr (PASS != DBIAS) asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    preload_biases(scores, block, step);
-    wgmma_fence();
-    resident_s.times_transposed(scores, streamed_operand(0, step), PRELOADED);
-    resident_dp.times_transposed(dp, streamed_operand(1, step), false);
-    subtract_statistics();
-    wgmma_commit();
-    const Biases biases = load_biases(block, step);
-    const u64 visible = KEYS_RESIDENT ? 0 : visible_keys(block);
-    wgmma_wait<0>(scores), fence_registers(dp);
-    add_biases(scores, biases);
-    if constexpr (!KEYS_RESIDENT) hide_keys(scores, visible, step);
-  }
-
-  // Only the rounding of a huge LSE can make an exponent positive. Forcing its sign is free, and keeps weights finite.
-  static DEVICE float weight(float exponent) { return exp2_approx(-fabsf(exponent)); }
-};
-
-// Subtracting the LSE is free beside the scale, so only delta is left to the tensor cores.
-struct QueriesResident : Backward {
-  const u32 delta_picker = uniform(Descriptor::at(shared_address(shared.constants)).low);
-  float lse[2];
-  u32 terms[4] = {};  // the rows' statistics, as the left operand of that step
-
-  DEVICE float2 resident_lse(int half) const { return shared.lse[resident_place() * BLOCK + 16 * warp + fresh_lane() / 4 + 8 * half]; }
-
-  DEVICE void compute_scores(int block, int step) {
-    Backward::compute_scores(block, step, [&] { Bf16Wgmma<STEP>::mma_nt(dp, terms, terms_at(delta_picker, true), true); });
-  }
-
-  DEVICE float score_gradient(int i) const { return weight(fmaf(scores[i], exponent_factor(), -lse[half_of(i)])) * dp[i]; }
-};
+// Where the keys are few, dq_dbias.cu stands in for two of these passes.
+#include "sm90_bias/backward.cuh"
 
 struct QueryGradient : QueriesResident {
   float dq[DIM / 2];
   u32 ds[SCORES / 2];
 
   DEVICE void run() {
-    NO_UNROLL for (int first = work.first_member(); first < Work::members(p); first += Work::member_step(p), ++round) {
+    NO_UNROLL for (int left = work.rounds(); left; --left, ++round) {
       load_resident();
       make_statistics();
+      release_resident();
+      save_statistics();
       NO_UNROLL for (int block = work.first_block; block < work.end_block; ++block) {
         streamed.wait_until_full();
         UNROLL for (int step = 0; step < STEPS; ++step) {
@@ -87,40 +32,6 @@ struct QueryGradient : QueriesResident {
       write_rows(targets().result, p.head_dim, [&](int i) { return dq[i] * p.scale; });
     }
   }
-
-  // Delta is the diagonal of dO times the transposed output.
-  DEVICE float row_delta(const Fragments& out, int half) const {
-    float sums[4] = {};
-    UNROLL for (int i = 0; i < DIM / 4; i += 4) {
-      const u32* a = resident_dp.pairs + i;
-      asm("mma.sync.aligned.m16n8k16.row.col.f32." INPUT_TYPE "." INPUT_TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(out.pairs[i + half]), "r"(out.pairs[i + 2 + half]));
-    }
-    const u32 row = fresh_lane() / 4;
-    return __shfl_sync(ALL_LANES, row % 2 ? sums[2 * half + 1] : sums[2 * half], 4 * row + row / 2);
-  }
-
-  DEVICE void make_statistics() {
-    Fragments out;
-    out.load(resident_operand(2), warp);
-    const u32 lane = fresh_lane();
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const float2 given = resident_lse(half);
-      const float delta = row_delta(out, half) - given.y;
-      lse[half] = given.x * LOG2_E;
-      // Terms meet zeros in the products, so they must be finite. Three of them hold a float exactly.
-      const float whole = lane & 2 ? -delta : fminf(fmaxf(-given.x * p.inverse_scale, -HUGE), HUGE);
-      const auto rest = [](float x) { return x - __uint_as_float(__float_as_uint(x) & 0xffff0000); };
-      const u32 first_two = __byte_perm(__float_as_uint(whole), __float_as_uint(rest(whole)), 0x7632);
-      terms[half] = lane & 1 ? __float_as_uint(rest(rest(whole))) >> 16 : first_two;
-    }
-    release_resident();
-    if (strip * BLOCK < targets().rows) {
-      u32* to = static_cast<u32*>(targets().per_query) + (strip * BLOCK + 16 * warp) * 4 + lane;
-      to[0] = terms[0], to[32] = terms[1];
-    }
-  }
 };
 
 // The scores come out transposed, so the weights and dS feed dV and dK from registers.
@@ -136,7 +47,7 @@ struct KeyValueGradients : Backward {
   u32 weights[SCORES / 2], ds[SCORES / 2];
 
   DEVICE void run() {
-    NO_UNROLL for (int first = work.first_member(); first < Work::members(p); first += Work::member_step(p), ++round) {
+    NO_UNROLL for (int left = work.rounds(); left; --left, ++round) {
       load_resident();
       // A hidden key spoils only its own rows of the gradients, which are then replaced with zeros.
       const u32 visible = KEY_MASK ? shared.key_bits[resident_place()].visible >> (16 * warp + fresh_lane() / 4) : ~0u;
@@ -178,13 +89,12 @@ struct BiasGradient : QueriesResident {
   float sums[RANGE_BLOCKS * STEPS][SCORES] = {};
 
   DEVICE void run() {
-    NO_UNROLL for (int first = work.first_member(); first < Work::members(p); first += Work::member_step(p)) {
+    NO_UNROLL for (int left = work.rounds(); left; --left) {
       load_resident();
-      const u32* given = &shared.statistics[resident_place()].terms[16 * warp].x + fresh_lane();
-      UNROLL for (int half = 0; half < 2; ++half) lse[half] = resident_lse(half).x * LOG2_E, terms[half] = given[32 * half];
+      load_statistics();
       release_resident();
       UNROLL for (int own = 0; own < RANGE_BLOCKS; ++own) {
-        if (own > 0 && work.first_block + own >= work.end_block) break;
+        if (own > 0 && (work.first_block + own) * BLOCK >= p.streamed_rows) break;
         streamed.wait_until_full();
         UNROLL for (int step = 0; step < STEPS; ++step) {
           compute_scores(work.first_block + own, step);
@@ -197,17 +107,7 @@ struct BiasGradient : QueriesResident {
         }
       }
     }
-    write_sums();
-  }
-
-  // The parts are (splits, tables, queries, keys), with the keys padded to whole blocks.
-  DEVICE void write_sums() const {
-    const int columns = count_blocks(p.streamed_rows) * BLOCK, row = work.first_strip * BLOCK + own_row();
-    float* to = p.dbias_parts + (u64(work.part) * p.resident_rows + row) * columns + work.first_block * BLOCK + fresh_lane() % 4 * 2;
-    UNROLL for (int step = 0; step < RANGE_BLOCKS * STEPS; ++step)
-      UNROLL for (int i = 0; i < SCORES; i += 2)
-        if (work.first_block + step / STEPS < work.end_block && row + 8 * half_of(i) < p.resident_rows)
-          *reinterpret_cast<float2*>(to + u64(8 * half_of(i)) * columns + step * STEP + column_of(i)) = {sums[step][i], sums[step][i + 1]};
+    write_bias_sums(sums);
   }
 };
 

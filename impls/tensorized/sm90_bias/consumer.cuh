@@ -57,16 +57,16 @@ struct Consumer {
   Ring<RESIDENT_STAGES> resident{shared.resident_barriers};
   Ring<STREAMED_STAGES> streamed{shared.streamed_barriers};
   const u32 operands = uniform(Descriptor::at(shared_address(shared.streamed[0][team])).low);
-  const u32 own_biases = kept(shared_address(shared.slots[0][strip]) + threadIdx.x % 128 * 16);
+  const u32 own_biases = kept(shared_address(shared.slots[0][strip * KEY_TEAMS + team % KEY_TEAMS]) + threadIdx.x % 128 * 16);
   u32 held = 0;  // the barrier of the last stage, which products may still be reading
   u32 round = 0;
 
   // Among the resident rows, the first of the thread's two.
   DEVICE u32 own_row() const { return strip * BLOCK + 16 * warp + fresh_lane() / 4; }
-  DEVICE const Targets& targets() const { return shared.targets[round % TARGET_STAGES][team]; }
-  DEVICE int resident_place() const { return (resident.stage() * TEAMS + team) * STRIPS + strip; }
+  DEVICE const Targets& targets() const { return shared.targets[round % TARGET_STAGES][team / KEY_TEAMS]; }
+  DEVICE int resident_place() const { return (resident.stage() * MEMBERS + team / KEY_TEAMS) * STRIPS + strip; }
   DEVICE int streamed_place() const { return streamed.stage() * TEAMS + team; }
-  DEVICE const char* resident_operand(int operand) const { return shared.resident[resident.stage()][team][operand][strip]; }
+  DEVICE const char* resident_operand(int operand) const { return shared.resident[resident.stage()][team / KEY_TEAMS][operand][strip]; }
 
   DEVICE Descriptor streamed_operand(int operand, int step) const {
     return operand_at(operands + streamed.stage() * u32(sizeof(shared.streamed[0]) / 16)).plus(operand * OPERAND_BYTES + step * STEP * OPERAND_ROW_BYTES);

@@ -17,7 +17,7 @@ struct Forward : Consumer {
 
   DEVICE void run() {
     softmax.scale = exponent_factor();
-    NO_UNROLL for (int first = work.first_member(); first < Work::members(p); first += Work::member_step(p)) {
+    NO_UNROLL for (int left = work.rounds(); left; --left) {
       resident.wait_until_full();
       query_rows = Descriptor::at(shared_address(resident_operand(0))).low;
       softmax.reset();
@@ -49,7 +49,7 @@ struct Forward : Consumer {
 
     constexpr bool LAZY = LAZY_RESCALE && !FIRST;
     if constexpr (LAZY) softmax.exp_block(scores, weights);
-    if (!LAZY || __builtin_expect(softmax.overflowed(weights), 0)) {
+    if (!LAZY || __builtin_expect(softmax.overflowed(), 0)) {
       const RowPair factors = softmax.update_row_max(scores);
       if constexpr (!FIRST) UNROLL for (int i = 0; i < WIDTH / 2; ++i) output[i] *= factors.of[half_of(i)];
       softmax.exp_block(scores, weights);
@@ -70,10 +70,10 @@ struct Forward : Consumer {
   DEVICE void finish() {
     float factors[2];
     UNROLL for (int half = 0; half < 2; ++half) {
-      const float exact = VECTOR_SUM ? quad_sum(softmax.sum[half]) : 0, total = ROW_SUM ? output[WIDTH / 2 - 4 + 2 * half] : exact;
+      const float exact = quad_sum(softmax.sum[half]), total = ROW_SUM ? output[WIDTH / 2 - 4 + 2 * half] : exact;
       factors[half] = total == 0 ? 0 : reciprocal(total);
       // In natural units, the most negative bias doesn't overflow.
-      const float lse = fmaf(softmax.row_max[half], UNPACKED ? 1 : p.scale, __logf(exact * (1 << HEADROOM)));
+      const float lse = fmaf(softmax.row_max[half], UNPACKED ? 1 : p.scale, __logf(exact));
       const u32 row = own_row() + 8 * half;
       if (WRITE_LSE && row < targets().rows) static_cast<float*>(targets().per_query)[row] = lse;
     }

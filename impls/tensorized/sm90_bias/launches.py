@@ -12,7 +12,7 @@ from attnbench.impls.tensorized.runtime.gpu import GpuSpec
 from attnbench.impls.tensorized.runtime.launch import Address, Launch
 from attnbench.impls.tensorized.runtime.params import divider
 from attnbench.impls.tensorized.runtime.tensor_map import TensorMap
-from attnbench.impls.tensorized.sm90_bias.plan import FORMATS, Plan, Tables, count_blocks, plan_pass
+from attnbench.impls.tensorized.sm90_bias.plan import FORMATS, Plan, Tables, count_blocks, plan_pass, plan_query_passes
 from attnbench.impls.tensorized.sm90_bias.variant import (
     BLOCK,
     KEY_BITS_BYTES,
@@ -20,6 +20,7 @@ from attnbench.impls.tensorized.sm90_bias.variant import (
     Format,
     PackVariant,
     Pass,
+    SumVariant,
 )
 
 # The resident and the streamed operands, in the order of the tensor maps in problem.cuh.
@@ -28,8 +29,15 @@ _OPERANDS = {
     Pass.DQ: (("q", "dout", "out"), ("k", "v")),
     Pass.DKV: (("k", "v"), ("q", "dout")),
     Pass.DBIAS: (("q", "dout"), ("k", "v")),
+    Pass.DQ_DBIAS: (("q", "dout", "out"), ("k", "v")),
 }
-_RESULTS = {Pass.FORWARD: Address("out"), Pass.DQ: Address("dq"), Pass.DKV: Address("dk"), Pass.DBIAS: None}
+_RESULTS = {
+    Pass.FORWARD: Address("out"),
+    Pass.DQ: Address("dq"),
+    Pass.DKV: Address("dk"),
+    Pass.DBIAS: None,
+    Pass.DQ_DBIAS: Address("dq"),
+}
 
 
 def _shared_values(r: Request, *, backward: bool) -> tuple[dict[str, Any], int]:
@@ -82,18 +90,33 @@ def _pass_launch(r: Request, plan: Plan, shared: Mapping[str, Any]) -> Launch:
         "sharing_sequences": r.batch // tables.entries,
         "sharing_heads": r.heads // tables.heads,
         "by_sharing_heads": divider(r.heads // tables.heads),
-        "splits": plan.splits,
+        "split_members": plan.split_rounds * variant.members,
     }
     return Launch(variant, r.device, plan.units * plan.splits, values)
 
 
+def _sum_launch(r: Request, splits: int) -> Launch:
+    tables, (entries, heads, *_) = Tables.of(r), r.layouts["bias"].shape
+    values = {"splits": splits, "entries": entries, "heads": heads, "seq_q": r.seq_q, "seq_k": r.seq_k}
+    values |= {"entry_tables": tables.entries // entries, "head_tables": tables.heads // heads}
+    variant, quads = SumVariant(table=tables.format), entries * heads * r.seq_q * count_blocks(r.seq_k) * BLOCK // 4
+    return Launch(variant, r.device, -(-quads // variant.threads), values)
+
+
 def _in_order(r: Request, plans: list[Plan]) -> Callable[[Tensors], None]:
     shared, workspace_bytes = _shared_values(r, backward=plans[0].variant.kind != Pass.FORWARD)
-    launches = [each for each in (_pack_launch(r, shared), *(_pass_launch(r, plan, shared) for plan in plans)) if each]
+    sizes = {"workspace": workspace_bytes} if workspace_bytes else {}
+    launches = [pack] if (pack := _pack_launch(r, shared)) else []
+    for plan in plans:
+        launches.append(_pass_launch(r, plan, shared))
+        if plan.variant.kind.gives_dbias:
+            # The parts are added at once, while they are still in L2.
+            launches.append(_sum_launch(r, plan.splits))
+            sizes["dbias_parts"] = 4 * plan.splits * Tables.of(r).total * r.seq_q * count_blocks(r.seq_k) * BLOCK
 
     def launch(tensors: Tensors) -> None:
-        if workspace_bytes:
-            tensors["workspace"] = tensors["q"].new_empty(workspace_bytes, dtype=torch.uint8)
+        for name, size in sizes.items():
+            tensors[name] = tensors["q"].new_empty(size, dtype=torch.uint8)
         for each in launches:
             each(tensors)
 
@@ -106,18 +129,4 @@ def prepare_forward(r: Request, gpu: GpuSpec) -> Callable[[Tensors], None]:
 
 def prepare_backward(r: Request, gpu: GpuSpec) -> Callable[[Tensors], None]:
     """If the call has the tensor `dbias`, the bias's gradient is written there."""
-    plans = [plan_pass(r, gpu, kind) for kind in (Pass.DQ, Pass.DKV)]
-    if "dbias" not in r.layouts:
-        return _in_order(r, plans)
-    last, tables, (entries, heads, *_) = plan_pass(r, gpu, Pass.DBIAS), Tables.of(r), r.layouts["bias"].shape
-    passes = _in_order(r, [*plans, last])
-    # A mask may differ where the bias doesn't, and several tables then add to one gradient.
-    by_table = (entries, tables.entries // entries, heads, tables.heads // heads)
-    shape = (last.splits, *by_table, r.seq_q, count_blocks(r.seq_k) * BLOCK)
-
-    def launch(tensors: Tensors) -> None:
-        parts = tensors["dbias_parts"] = tensors["q"].new_empty(shape, dtype=torch.float32)
-        passes(tensors)
-        tensors["dbias"].copy_(parts[..., : r.seq_k].sum((0, 2, 4)))
-
-    return launch
+    return _in_order(r, [*plan_query_passes(r, gpu), plan_pass(r, gpu, Pass.DKV)])

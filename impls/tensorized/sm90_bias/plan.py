@@ -11,7 +11,15 @@ import torch
 
 from attnbench.impls.tensorized.common.request import OFF, OPEN, PORTABLE, Request
 from attnbench.impls.tensorized.runtime.gpu import GpuSpec
-from attnbench.impls.tensorized.sm90_bias.variant import BLOCK, DIMS, Format, Pass, PassVariant, tilings
+from attnbench.impls.tensorized.sm90_bias.variant import (
+    BLOCK,
+    DIMS,
+    Format,
+    Pass,
+    PassVariant,
+    dq_dbias_tilings,
+    tilings,
+)
 
 FORMATS = {torch.bfloat16: Format.BF16, torch.float16: Format.FP16, torch.float32: Format.FP32}
 _START_BLOCKS = 6
@@ -87,27 +95,51 @@ class Plan(NamedTuple):
     """The parts of the tables."""
     splits: int
     """Among how many blocks of threads each unit's members are dealt out."""
+    split_rounds: int
+    """The rounds of each split but the last, which takes the rest."""
+    time: float
+    """An estimate, in the units of PassVariant.block_time."""
 
 
-def plan_variant(r: Request, gpu: GpuSpec, variant: PassVariant) -> tuple[float, Plan]:
-    """Returns the best plan for a variant, after an estimate of its time."""
+def plan_variant(r: Request, gpu: GpuSpec, variant: PassVariant) -> Plan:
     resident, streamed = map(count_blocks, (r.seq_k, r.seq_q) if variant.kind == Pass.DKV else (r.seq_q, r.seq_k))
-    tables, blocks = Tables.of(r), min(variant.range_blocks, streamed) if variant.kind == Pass.DBIAS else streamed
-    units = tables.total * -(-resident // variant.strips) * -(-streamed // blocks)
-    rounds = -(-r.batch * r.heads // tables.total // variant.teams)
+    tables, blocks = Tables.of(r), min(variant.range_blocks, streamed) if variant.kind.gives_dbias else streamed
+    ranges = -(-streamed // blocks) if variant.kind == Pass.DBIAS else 1
+    units = tables.total * -(-resident // variant.strips) * ranges
+    rounds = -(-r.batch * r.heads // tables.total // variant.members)
 
-    def duration(splits: int) -> int:
-        return -(-units * splits // gpu.multiprocessors) * (-(-rounds // splits) * blocks + _START_BLOCKS)
+    def duration(each: int) -> int:
+        """The last split's blocks of threads are the shortest, and start where the others leave room."""
+        earlier, processors = (rounds - 1) // each, gpu.multiprocessors
+        long, short = (own * blocks + _START_BLOCKS for own in (each, rounds - earlier * each))
+        waves, busy = divmod(units * earlier, processors)
+        beside, after = (-(-units // free) * short for free in (processors - busy, processors))
+        return waves * long + (min(max(long, beside), long + after) if busy else after)
 
-    splits = min(range(1, min(rounds, 4 * gpu.multiprocessors // units + 2) + 1), key=duration)
-    return duration(splits) * variant.block_time, Plan(variant, units, splits)
+    most_splits = min(rounds, 4 * gpu.multiprocessors // units + 2)
+    # Halves of splits are tried too: with 24 units, five and a half fill 132 multiprocessors.
+    choices = (-(-2 * rounds // halves) for halves in range(2, 2 * most_splits + 1))
+    each = min(choices, key=duration)
+    return Plan(replace(variant, bf16=r.bf16), units, -(-rounds // each), each, duration(each) * variant.block_time)
+
+
+def _tile_dim(r: Request) -> int:
+    return next(each for each in DIMS if each >= max(r.head_dim, r.value_dim))
 
 
 def plan_pass(r: Request, gpu: GpuSpec, kind: Pass) -> Plan:
-    dim = next(each for each in DIMS if each >= max(r.head_dim, r.value_dim))
-    choices = tilings(kind, dim, Tables.of(r).format, key_mask="key_mask" in r.layouts)
-    _, plan = min((plan_variant(r, gpu, tiling) for tiling in choices), key=lambda pair: pair[0])
-    variant = replace(plan.variant, bf16=r.bf16)
-    if kind == Pass.FORWARD:
-        variant = replace(variant, write_lse=r.options.return_lse, row_sum=r.options.impl != OFF)
-    return plan._replace(variant=variant)
+    choices = tilings(kind, _tile_dim(r), Tables.of(r).format, key_mask="key_mask" in r.layouts)
+    plan = min((plan_variant(r, gpu, tiling) for tiling in choices), key=lambda each: each.time)
+    if kind != Pass.FORWARD:
+        return plan
+    return plan._replace(variant=replace(plan.variant, write_lse=r.options.return_lse, row_sum=r.options.impl != OFF))
+
+
+def plan_query_passes(r: Request, gpu: GpuSpec) -> list[Plan]:
+    """The passes for dQ and, if the call wants it, the bias's gradient."""
+    if "dbias" not in r.layouts:
+        return [plan_pass(r, gpu, Pass.DQ)]
+    single = dq_dbias_tilings(_tile_dim(r), Tables.of(r).format, key_mask="key_mask" in r.layouts)
+    choices = [[plan_variant(r, gpu, tiling)] for tiling in single if tiling.takes(r.seq_k)]
+    choices.append([plan_pass(r, gpu, kind) for kind in (Pass.DQ, Pass.DBIAS)])
+    return min(choices, key=lambda plans: sum(each.time for each in plans))

@@ -17,7 +17,11 @@ _SMALL_MEMBERS_BYTES = 1536
 
 
 class Pass(IntEnum):
-    FORWARD, DQ, DKV, DBIAS = range(4)
+    FORWARD, DQ, DKV, DBIAS, DQ_DBIAS = range(5)
+
+    @property
+    def gives_dbias(self) -> bool:
+        return self in (Pass.DBIAS, Pass.DQ_DBIAS)
 
 
 class Format(IntEnum):
@@ -49,6 +53,19 @@ class PackVariant(Variant):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SumVariant(Variant):
+    source, entry = "sm90_bias/sum.cu", "tensorized_sum_dbias"
+    params = c_struct(
+        "Params", (POINTER, "dbias_parts dbias"), (I32, "splits entries entry_tables heads head_tables seq_q seq_k")
+    )
+
+    table: Format
+
+    def macros(self) -> dict[str, int]:
+        return super().macros() | {"bf16": True}
+
+
+@dataclass(frozen=True, kw_only=True)
 class PassVariant(Variant):
     params = c_struct(
         "Params",
@@ -56,7 +73,7 @@ class PassVariant(Variant):
         (POINTER, "table key_bits statistics lse dlse result dv dbias_parts"),
         (DIVIDER, "by_sharing_heads"),
         (I32, "heads head_dim value_dim resident_rows streamed_rows diagonal before after"),
-        (I32, "tables table_heads sharing_sequences sharing_heads key_mask_heads splits"),
+        (I32, "tables table_heads sharing_sequences sharing_heads key_mask_heads split_members"),
         (F32, "scale inverse_scale"),
     )
 
@@ -73,7 +90,7 @@ class PassVariant(Variant):
     step: int = BLOCK
     """How many streamed rows a warpgroup works on at a time."""
     range_blocks: int = 1
-    """How many blocks of keys a block of threads takes in the pass for the bias."""
+    """How many blocks of keys a warpgroup takes in a pass for the bias's gradient."""
     early_chunks: int = 1
     """How many of a step's chunks of biases are loaded before its scores have arrived."""
     streamed_stages: int = 4
@@ -90,37 +107,46 @@ class PassVariant(Variant):
         return self.strips * self.teams
 
     @property
+    def members(self) -> int:
+        """How many a round takes."""
+        return 1 if self.kind == Pass.DQ_DBIAS else self.teams
+
+    @property
     def threads(self) -> int:
         return 128 * (self.warpgroups + 1)
 
     @property
     def block_time(self) -> float:
         """For all warpgroups to work on one block each. Fewer hide each other's waits less well."""
+        if self.kind == Pass.DQ_DBIAS:
+            return {2: 2.7, 3: 3.6}[self.warpgroups] + 1 / self.range_blocks
         return {2: 2.5, 3: 3.2}.get(self.warpgroups, self.warpgroups) * (1.04 if self.strips == 1 else 1)
 
     @property
     def _bytes_beside_slots(self) -> int:
-        resident, streamed = self.resident_stages * self.warpgroups, self.streamed_stages * self.teams
-        operands = {Pass.FORWARD: 1, Pass.DQ: 3}.get(self.kind, 2) * resident + 2 * streamed
-        statistics = {Pass.DKV: streamed, Pass.DBIAS: resident}.get(self.kind, 1)
-        lse = 8 * BLOCK * resident * (self.kind in (Pass.DQ, Pass.DBIAS))
-        constants = {Pass.FORWARD: 32 * self.dim, Pass.DKV: 2304}.get(self.kind, 128)
+        resident, streamed = self.resident_stages * self.strips * self.members, self.streamed_stages * self.teams
+        operands = {Pass.FORWARD: 1, Pass.DQ: 3, Pass.DQ_DBIAS: 3}.get(self.kind, 2) * resident + 2 * streamed
+        statistics = {Pass.DKV: streamed, Pass.DBIAS: resident, Pass.DQ_DBIAS: resident}.get(self.kind, 1)
+        lse = 8 * BLOCK * resident * (self.kind not in (Pass.FORWARD, Pass.DKV))
+        constants = {Pass.FORWARD: 32 * self.dim, Pass.DKV: 2304, Pass.DQ_DBIAS: 128 + 8 * BLOCK * self.dim}.get(
+            self.kind, 128
+        )
         return operands * BLOCK * 2 * self.dim + statistics * STATISTICS_BYTES + lse + constants + _SMALL_MEMBERS_BYTES
 
     @property
     def slots(self) -> int:
         """How many blocks of the table fit in shared memory."""
-        if self.kind == Pass.DBIAS or not self.table:
+        if self.kind.gives_dbias or not self.table:
             return self.range_blocks
         return (_MOST_SHARED_BYTES - self._bytes_beside_slots) // (self.strips * self.table.tile_bytes)
 
     @property
     def shared_bytes(self) -> int:
-        return self._bytes_beside_slots + self.slots * self.strips * self.table.tile_bytes
+        return self._bytes_beside_slots + self.slots * self.warpgroups // self.members * self.table.tile_bytes
 
     def fitted(self) -> "PassVariant":
         """A table that doesn't fit passes through one slot for each stage."""
-        fits = self.kind == Pass.DBIAS or not self.table or self.slots >= self.streamed_stages
+        fits = self.kind.gives_dbias or not self.table or self.slots >= self.streamed_stages
         return (
             self
             if fits or self.streamed_stages == 1
@@ -131,7 +157,7 @@ class PassVariant(Variant):
         producer, consumer = {2: (40, 232), 3: (32, 160), 4: (32, 112)}[self.warpgroups]
         registers = {"producer_registers": producer, "consumer_registers": consumer}
         derived = {"pass": self.kind, "warpgroups": self.warpgroups, "slots": self.slots, "packed": False}
-        return super().macros() | registers | derived
+        return super().macros() | registers | derived | {"checks_by_sum": True}
 
     def generated(self) -> dict[str, str]:
         inputs = wgmma_header({self.step, self.dim, self.dim + 8}, bf16=self.bf16)
@@ -149,6 +175,34 @@ class ForwardVariant(PassVariant):
 @dataclass(frozen=True, kw_only=True)
 class BackwardVariant(PassVariant):
     source, entry = "sm90_bias/backward.cu", "tensorized_bias_backward"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DqDbiasVariant(PassVariant):
+    source, entry = "sm90_bias/dq_dbias.cu", "tensorized_dq_dbias"
+    kind: Pass = Pass.DQ_DBIAS
+    strips: int = 1
+    resident_stages: int = 3
+    early_chunks: int = 2
+
+    def takes(self, keys: int) -> bool:
+        """Only a team's last block may lie past the end."""
+        return -(-keys // (BLOCK * self.teams)) == self.range_blocks
+
+
+def dq_dbias_tilings(dim: int, table: Format, *, key_mask: bool = False) -> list[DqDbiasVariant]:
+    """Each has the widest step that its registers allow."""
+    half = BLOCK // 2
+    shapes = [(2, 1, BLOCK), (3, 1, half), (2, 2, BLOCK), (3, 2, half), (2, 4, half)]
+    if dim == 64:
+        shapes = [(2, 1, BLOCK), (3, 1, half), (2, 2, half), (2, 3, half)]
+    features = DqDbiasVariant(dim=dim, table=table, key_mask=key_mask, teams=2)
+    own = (replace(features, teams=teams, range_blocks=blocks, step=step) for teams, blocks, step in shapes)
+    sized = (
+        [replace(each, resident_stages=stages, streamed_stages=stages + 1) for stages in (3, 2, 1)] for each in own
+    )
+    fitting = ([each for each in sizes if each.shared_bytes <= _MOST_SHARED_BYTES] for sizes in sized)
+    return [sizes[0] for sizes in fitting if sizes]
 
 
 def _tiling(kind: Pass, dim: int, warpgroups: int, *, key_mask: bool) -> PassVariant:
@@ -176,10 +230,14 @@ def tilings(kind: Pass, dim: int, table: Format, *, key_mask: bool = False) -> l
 
 def covering_set() -> list[Variant]:
     """Each pass at AlphaFold's head dim, and at the other dims with the features that need the most registers."""
-    usual = [tilings(kind, 32, Format.BF16)[0] for kind in Pass]
+    separate, mixes = list(Pass)[: Pass.DQ_DBIAS], ((16, Format.FP32), (32, Format.FP16), (64, Format.BF16))
+    usual = [tilings(kind, 32, Format.BF16)[0] for kind in separate] + dq_dbias_tilings(32, Format.BF16)[2:4]
     loaded = [
         replace(tilings(kind, dim, table, key_mask=True)[0], bf16=False, write_lse=kind == Pass.FORWARD)
-        for kind in Pass
-        for dim, table in ((16, Format.FP32), (32, Format.FP16), (64, Format.BF16))
+        for kind in separate
+        for dim, table in mixes
     ]
-    return [*usual, *loaded, PackVariant(table=Format.FP32, bias=Format.FP32, has_mask=True)]
+    # The tilings with more sums spill a few registers at dims 16 and 64, and are still quicker than two passes.
+    loaded += [replace(dq_dbias_tilings(dim, table, key_mask=True)[0], bf16=False) for dim, table in mixes]
+    small = PackVariant(table=Format.FP32, bias=Format.FP32, has_mask=True), SumVariant(table=Format.BF16)
+    return [*usual, *loaded, *small]

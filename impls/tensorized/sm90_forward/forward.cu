@@ -135,16 +135,17 @@ struct Consumer {
     if constexpr (!LAZY_RESCALE) factors = softmax.update_row_max(scores);
 
     // The product with V still reads the last weights, so the first new ones wait in other registers.
-    float early[EARLY_EXPS ? EARLY_EXPS : 1];
-    UNROLL for (int i = 0; i < EARLY_EXPS; ++i) early[i] = softmax.exp<SHIFT>(scores, i);
+    u32 early[EARLY_EXPS ? EARLY_EXPS / 2 : 1];
+    softmax.exp_block<0, EARLY_EXPS, SHIFT>(scores, early);
     if constexpr (EARLY_EXPS > 0) fence_registers(early), v_ring.stop_reordering();
     wgmma_wait<0>(pv.values);
     v_ring.release();
-    softmax.exp_block<EARLY_EXPS, SHIFT>(scores, weights, early);
+    UNROLL for (int i = 0; i < EARLY_EXPS / 2; ++i) weights[i] = copied(early[i]);
+    softmax.exp_block<EARLY_EXPS, SCORES, SHIFT>(scores, weights);
 
     if constexpr (!LAZY_RESCALE) {
       pv.rescale(factors.of);
-    } else if (__builtin_expect(softmax.overflowed(weights) || (SHIFT && any_row_unshifted()), 0)) {
+    } else if (__builtin_expect(softmax.overflowed() || (SHIFT && any_row_unshifted()), 0)) {
       if constexpr (SHIFT) {
         UNROLL for (int i = 0; i < SCORES; ++i) scores[i] += shift_of(half_of(i));
       }

@@ -31,10 +31,7 @@ struct Storage {
       k_ring.init(4 * WARPGROUPS);
       v_ring.init(4 * WARPGROUPS);
     }
-    for (int i = threadIdx.x; i < sizeof(ones) / 4; i += blockDim.x) ones[i] = TWO_ONES;
-    if constexpr (ONES_PANEL)
-      for (int i = threadIdx.x; i < KV_PANEL_BYTES / sizeof(uint4); i += blockDim.x)
-        UNROLL for (auto& stage : v) reinterpret_cast<uint4*>(stage + VALUE_PANELS)[i] = {TWO_ONES, TWO_ONES, TWO_ONES, TWO_ONES};
+    fill_ones(*this, threadIdx.x, 128 * (WARPGROUPS + 1));
     fence_proxy_async();
     __syncthreads();
   }

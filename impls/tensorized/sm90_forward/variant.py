@@ -7,7 +7,7 @@ from typing import Any
 
 from attnbench.impls.tensorized.common.features import ForwardFeatures
 from attnbench.impls.tensorized.common.request import OPEN, Request
-from attnbench.impls.tensorized.common.wgmma import PANEL_COLUMNS, count_panels, wgmma_header
+from attnbench.impls.tensorized.common.wgmma import count_panels, forward_widths, wgmma_header
 from attnbench.impls.tensorized.runtime.params import F32, I32, POINTER, TENSOR_MAP, U32, c_struct
 
 PARAMS = c_struct(
@@ -52,6 +52,8 @@ class ForwardVariant(ForwardFeatures):
     """The row maximum is subtracted on the tensor cores, by one more step of the scores' product."""
     lazy_rescale: bool = True
     """Row maxima are updated only when a weight overflows."""
+    checks_by_sum: bool = False
+    """An overflow is found by summing the weights on the vector units, and not by their maximum."""
     polynomial_every: int = 0
     """Every n-th exponential is a polynomial; 0 for none."""
 
@@ -84,16 +86,15 @@ class ForwardVariant(ForwardFeatures):
         )
 
     def generated(self) -> dict[str, str]:
-        widths = {self.block_keys, self.value_dim, PANEL_COLUMNS + 8, self.value_dim - PANEL_COLUMNS} - {0}
-        widths |= {self.value_dim + 8} if self.ones_panel else set()
+        widths = forward_widths(self.block_keys, self.value_dim, ones_panel=self.ones_panel)
         return {"generated/wgmma.cuh": wgmma_header(widths, bf16=self.bf16)}
 
 
 _TILINGS = (
-    ForwardVariant(dim=64, k_stages=4, v_stages=4, q_register_steps=4, early_exps=16),
-    ForwardVariant(dim=80, q_register_steps=5),
-    ForwardVariant(dim=96, q_register_steps=6),
-    ForwardVariant(dim=128, q_register_steps=8, early_exps=32, ones_panel=True),
+    ForwardVariant(dim=64, k_stages=4, v_stages=4, q_register_steps=4, early_exps=64),
+    ForwardVariant(dim=80, q_register_steps=5, early_exps=64),
+    ForwardVariant(dim=96, q_register_steps=6, early_exps=64),
+    ForwardVariant(dim=128, q_register_steps=8, early_exps=48, ones_panel=True),
     ForwardVariant(dim=192, narrow_values=128, q_register_steps=8, staged_output=False),
     ForwardVariant(dim=192, block_keys=96, staged_output=False),
     # Here the row sum costs 1%. It stays because dividing by the rounded weights' sum undoes a stale maximum's error.
@@ -108,7 +109,8 @@ def choose_variant(request: Request) -> ForwardVariant:
     if tiling.dim == 64 and keys_seen >= (1024 if request.right == OPEN else 2048) and not request.options.dropout_p:
         tiling = _LONG_64
     elif tiling.dim == 64 and request.left < OPEN:
-        tiling = replace(tiling, q_stages=2)  # Tiles are short, so the next queries must come early.
+        # Tiles are short, so the next queries must come early. For tiles of two blocks the sum is the quicker check.
+        tiling = replace(tiling, q_stages=2, checks_by_sum=request.left + request.right <= tiling.block_keys)
     return _fit_registers(tiling.for_request(request))
 
 
@@ -116,8 +118,11 @@ def _fit_registers(variant: ForwardVariant) -> ForwardVariant:
     """Registers that would hold Q go to the early exponentials beside a vector sum, and to softcap and ALiBi."""
     if variant.ones_panel and variant.dropout:
         return replace(variant, ones_panel=False, k_stages=3, early_exps=16)
-    if variant.ones_panel and (variant.write_lse or not variant.row_sum):
-        return replace(variant, q_register_steps=4)
+    has_vector_sum = variant.write_lse or variant.checks_by_sum or not variant.row_sum
+    if variant.ones_panel and has_vector_sum:
+        return replace(variant, q_register_steps=4, early_exps=32)
+    if has_vector_sum:
+        variant = replace(variant, early_exps=0)  # Here they gain nothing.
     crowded = variant.dim >= 192 and (variant.softcap or variant.alibi)
     return replace(variant, q_register_steps=0) if crowded else variant
 

@@ -83,9 +83,12 @@ DEVICE void split_invariantly(SequencePlan& plan, const Params& p, int tiles) {
   plan.early_tiles = tiles / cluster_count() * cluster_count(), plan.early_parts = 1;
   const bool fills = rows > 64 && plan.early_tiles;
   if (!fills) plan.early_tiles = 0;
-  const int most = fills ? cluster_count() / max(tiles - plan.early_tiles, 1) : INVARIANT_SLOTS / (rows > 64 ? divide_up(rows, 128) * 128 : rows);
-  // More rows cost more to merge, so their parts are longer.
-  const int wanted = divide_up(keys, (fills ? 2 : rows > 64 ? 4 : rows > SHORT_ROWS || LATENT ? 2 : 1) * INVARIANT_KEYS);
+  const int to_fill = cluster_count() / max(tiles - plan.early_tiles, 1);
+  const int room = INVARIANT_SLOTS / (rows > 64 ? divide_up(rows, 128) * 128 : rows);
+  const int most = fills ? to_fill : max(room, min(to_fill, 2));
+  // More rows cost more to merge, so their parts are longer. A decode's are so short that their number is mostly rounded down.
+  const int units = fills ? 2 : LATENT ? (rows > 128 ? 4 : rows > 64 ? 2 : 1) : rows > 64 ? 4 : rows > SHORT_ROWS ? 2 : 1;
+  const int wanted = !LATENT && rows <= SHORT_ROWS ? (keys + INVARIANT_KEYS / 4) / INVARIANT_KEYS : divide_up(keys, units * INVARIANT_KEYS);
   plan.late_parts = max(min(min(wanted, p.invariant_parts), most), 1);
 }
 

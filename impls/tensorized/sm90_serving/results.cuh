@@ -80,9 +80,9 @@ struct MergedRow {
   }
 
   DEVICE void add_part(const Params& p, float4 part_sums, const float4 (&part)[QUADS]) {
-    // Equal infinities differ by NaN, which fminf drops.
+    // Equal infinities differ by NaN, which fmaxf drops.
     const float gap = (part_sums.x - sums.row_max) * softmax_scale(p);
-    const float old_factor = exp2_approx(fminf(-gap, 0)), new_factor = exp2_approx(fminf(gap, 0));
+    const float old_factor = rescaling_factor(fmaxf(gap, 0)), new_factor = rescaling_factor(fmaxf(-gap, 0));
     const auto add = [&](float& sum, float term) { sum = fmaf(term, new_factor, __fmul_rn(sum, old_factor)); };
     sums.row_max = fmaxf(sums.row_max, part_sums.x);
     add(sums.total, part_sums.y), add(sums.exact_total, part_sums.z);

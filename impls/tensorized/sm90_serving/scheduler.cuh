@@ -116,22 +116,12 @@ DEVICE void schedule_tiles(const Params& p, Schedule& schedule) {
   if (lane() == 0) schedule.tiles[ring.stage()].blocks = 0, barrier_arrive(ring.full());
 }
 
-// The parameters come through the constant cache, which a warp misses on one line after another as it needs them. Here
-// each warp reads a different line, so that the misses overlap. The tensor maps come another way.
-DEVICE void prefetch_parameters(const Params& p, u32 warp) {
-  constexpr u32 FIRST_WORD = 2 * sizeof(TensorMap) / 4, LINE_WORDS = 16, LAST_WORD = sizeof(p) / 4 - 1;
-  const u32 word = reinterpret_cast<const u32*>(&p)[min(FIRST_WORD + LINE_WORDS * warp, LAST_WORD)];
-  // The compiler would drop a load whose result is unused. A sleep of no length does no harm if it is ever taken.
-  if (word == 0x7fc00001) __nanosleep(0);
-}
-
 // All threads of the block call this first. It ends with a barrier, so the kernel's other barriers are ready too.
 // The plan borrows `unused`, a buffer that TMA never writes.
 template <class Buffer>
 DEVICE void start_block(const Params& p, Schedule& schedule, Buffer& unused, int reader_warps) {
   static_assert(sizeof(unused) >= sizeof(PlanScratch));
   const int warp = uniform(threadIdx.x / 32);
-  if (warp >= 4) prefetch_parameters(p, warp - 4);
   if (threadIdx.x == 0) schedule.all_parts = schedule.all_split_rows = schedule.tiles[0].blocks = 0, schedule.first_batch = p.batch;
   if (threadIdx.x == 128) schedule.init(reader_warps);
   cluster_arrive();

@@ -54,21 +54,12 @@ DEVICE void start_without_maxima(Softmax<N>& softmax) {
   softmax.offset[0] = softmax.offset[1] = -INF;
 }
 
-// By the limits of Softmax::overflowed, for one row.
-template <int N>
-DEVICE bool row_overflowed(const Softmax<N>& softmax, const u32 (&weights)[N / 2], int half) {
-  u32 seen = 0;
-  UNROLL for (int i = half; i < N / 2; i += 2) seen |= BF16 ? weights[i] : weights[i] + 0x04000400;
-  const bool own = ROW_SUM ? seen & (BF16 ? 0x40004000 : 0x80008000) : !(softmax.latest_sum[half] < (BF16 ? 2 : 32768));
-  return __ballot_sync(ALL_LANES, own) >> (lane() & ~3) & 0xf;
-}
-
 // Later blocks' exponentials use the old row maxima. Only a row whose own weights overflow has its maximum raised,
 // so a row's bits don't depend on its neighbours. Returns whether the output so far must be multiplied by `factors`.
 template <int N>
 DEVICE bool raise_overflowed_rows(Softmax<N>& softmax, float (&scores)[N], u32 (&weights)[N / 2], RowPair& factors) {
-  if (__builtin_expect(!softmax.overflowed(weights), 1)) return false;
-  factors = softmax.update_row_max(scores, row_overflowed(softmax, weights, 0), row_overflowed(softmax, weights, 1));
+  if (__builtin_expect(!softmax.overflowed(), 1)) return false;
+  factors = softmax.update_row_max(scores, softmax.row_overflowed(weights, 0), softmax.row_overflowed(weights, 1));
   softmax.exp_block(scores, weights);
   softmax.expire_extreme_offsets();
   return true;

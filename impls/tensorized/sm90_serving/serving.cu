@@ -46,12 +46,7 @@ struct Storage {
       raw_k_ring.init(4), raw_v_ring.init(4);
 #endif
     }
-    const auto fill = [](void* ones, int bytes) {
-      NO_UNROLL for (int i = threadIdx.x - 128; i < bytes / 16; i += THREADS - 128)
-        static_cast<uint4*>(ones)[i] = {TWO_ONES, TWO_ONES, TWO_ONES, TWO_ONES};
-    };
-    if constexpr (ONES_PANEL) UNROLL for (auto& stage : v) fill(stage + VALUE_PANELS, KV_PANEL_BYTES);
-    if constexpr (!ONES_PANEL) fill(ones, sizeof(ones));
+    fill_ones(*this, threadIdx.x - 128, THREADS - 128);
     fence_proxy_async();
   }
 };
@@ -160,12 +155,13 @@ struct Consumer {
 
   DEVICE void softmax_next_block() {
     // The product with V still reads the last weights, so the first new ones wait in other registers.
-    float early[EARLY_EXPS ? EARLY_EXPS : 1];
-    UNROLL for (int i = 0; i < EARLY_EXPS; ++i) early[i] = softmax.exp(scores, i);
+    u32 early[EARLY_EXPS ? EARLY_EXPS / 2 : 1];
+    softmax.exp_block<0, EARLY_EXPS>(scores, early);
     if constexpr (EARLY_EXPS > 0) fence_registers(early), v_ring.stop_reordering();
     wgmma_wait<0>(pv.values);
     release(v_ring);
-    softmax.exp_block<EARLY_EXPS>(scores, weights, early);
+    UNROLL for (int i = 0; i < EARLY_EXPS / 2; ++i) weights[i] = copied(early[i]);
+    softmax.exp_block<EARLY_EXPS, SCORES>(scores, weights);
 
     RowPair factors;
     if (__builtin_expect(raise_overflowed_rows(softmax, scores, weights, factors), 0)) pv.rescale(factors.of);

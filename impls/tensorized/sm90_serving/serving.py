@@ -57,7 +57,8 @@ def _slots(r: Request, gpu: GpuSpec, variant: ServingVariant, invariant_parts: i
     clusters = gpu.multiprocessors // variant.cluster
     if invariant_parts:
         parts = min(invariant_parts, -(-r.seq_k // variant.invariant_keys))
-        last_waves = min(all_rows, r.batch * clusters * variant.tile_rows)
+        # Beyond INVARIANT_SLOTS, a tall sequence splits only its last wave, or its one wave in two.
+        last_waves = min(3 * all_rows, r.batch * clusters * variant.tile_rows)
         # A sequence's last tile takes as many slots as its others, which may double its rows.
         return min(2 * all_rows * parts, r.batch * r.kv_heads * INVARIANT_SLOTS + last_waves) if parts > 1 else 0
     # The plan splits fewer tiles if these run out.

@@ -6,13 +6,13 @@ from typing import ClassVar
 from attnbench.impls.tensorized.common.features import ForwardFeatures
 from attnbench.impls.tensorized.common.kv_cache import LATENT_DIMS, CacheLayout
 from attnbench.impls.tensorized.common.request import Request
-from attnbench.impls.tensorized.common.wgmma import PANEL_COLUMNS, wgmma_header
+from attnbench.impls.tensorized.common.wgmma import PANEL_COLUMNS, forward_widths, wgmma_header
 from attnbench.impls.tensorized.runtime.params import DIVIDER, F32, I32, POINTER, STRIDES, TENSOR_MAP, c_struct
 
 _SCHEDULE_BYTES = 1024
 """An upper bound on the size of Schedule in problem.cuh and of a kernel's barriers."""
 INVARIANT_SLOTS = 1024
-"""The most slots that one KV head of a sequence takes in a batch-invariant split, unless it fills the GPU."""
+"""The most slots that one KV head of a sequence takes in a batch-invariant split, unless it has over 512 rows."""
 
 PARAMS = c_struct(
     "Params",
@@ -95,9 +95,8 @@ class ServingVariant(ForwardFeatures):
         return super().macros() | sizes | softmax | {"invariant_slots": INVARIANT_SLOTS} | self._own_macros()
 
     def generated(self) -> dict[str, str]:
-        widths = {self.block_keys, self.value_dim, PANEL_COLUMNS + 8, self.value_dim - PANEL_COLUMNS}
-        widths |= {self.value_dim + 8} if self.ones_panel else set()
-        return {"generated/wgmma.cuh": wgmma_header(widths - {0}, bf16=self.bf16)}
+        widths = forward_widths(self.block_keys, self.value_dim, ones_panel=self.ones_panel)
+        return {"generated/wgmma.cuh": wgmma_header(widths, bf16=self.bf16)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,7 +156,7 @@ class Fp8DecodeVariant(ServingVariant):
 
 
 _TILINGS = (
-    ServingVariant(dim=64, value_dim=64, k_stages=5, v_stages=5, q_register_steps=4, early_exps=16),
+    ServingVariant(dim=64, value_dim=64, k_stages=5, v_stages=5, q_register_steps=4, early_exps=64),
     ServingVariant(dim=128, value_dim=128, q_register_steps=4, early_exps=32, ones_panel=True),
     ServingVariant(dim=192, value_dim=128, block_keys=64, k_stages=4, v_stages=4, q_register_steps=12),
     ServingVariant(dim=192, value_dim=192, block_keys=64, k_stages=4, v_stages=3, q_register_steps=12),
@@ -212,6 +211,7 @@ def specialise(tiling: ServingVariant, r: Request) -> ServingVariant:
         left_window=variant.left_window or cache.left_padded,
         descaled=cache.descaled,
         any_scale=variant.any_scale or cache.descaled,
+        ones_panel=variant.ones_panel and variant.row_sum,
     )
 
 
