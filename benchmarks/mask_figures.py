@@ -1,6 +1,6 @@
 """tensorized against its peers under masks and biases. docs/masks.md quotes these.
 
-    nox -s benchmark -- mask_figures                           # every row
+    nox -s benchmark -- mask_figures                           # the first four rows
     nox -s benchmark -- mask_figures triangle --passes fwd     # one row
     nox -s benchmark -- mask_figures triangle --compile-only   # fills the compilers' caches, and times nothing
     nox -s benchmark -- mask_figures triangle --ablation       # the forward's softmax, with each switch turned
@@ -13,6 +13,7 @@ import argparse
 import contextlib
 import fcntl
 import itertools
+import math
 import statistics
 from dataclasses import dataclass, replace
 from functools import partial
@@ -45,6 +46,9 @@ class Row:
     """Makes the mask function from the length. A row without one has one bias, which all sequences share."""
     counts: bool = True
     """Whether the row is part of the geometric mean."""
+    group: int = 1
+    """How many query heads share a KV head."""
+    score_mod: object = None
 
 
 def causal(length):
@@ -62,6 +66,32 @@ def random_blocks(length):
     return lambda b, h, q, k: chosen[q // BLOCK, k // BLOCK]
 
 
+def window(length):
+    return lambda b, h, q, k: (q >= k) & (q - k < 1024)
+
+
+def streaming(length):
+    return lambda b, h, q, k: (q >= k) & ((q - k < 1024) | (k < 4))
+
+
+def documents(length):
+    document = (torch.rand(length, generator=torch.Generator().manual_seed(0)) < 1 / 2000).cumsum(0).cuda()
+    return lambda b, h, q, k: (q >= k) & (document[q] == document[k])
+
+
+def neighbourhood(length):
+    width = math.isqrt(length)
+    return lambda b, h, q, k: ((q // width - k // width).abs() <= 6) & ((q % width - k % width).abs() <= 6)
+
+
+def alibi(score, b, h, q, k):
+    return score + torch.exp2(-(h + 1) / 2) * (k - q)
+
+
+def softcap(score, b, h, q, k):
+    return 30 * torch.tanh(score / 30)
+
+
 ROWS = {
     "triangle": Row(384, 384, 4, 32),
     "prefix-lm": Row(1, 8192, 16, 128, prefix_lm),
@@ -70,6 +100,13 @@ ROWS = {
     "triangle-256": Row(256, 256, 4, 32, counts=False),
     "triangle-700": Row(700, 700, 4, 32, counts=False),
     "triangle-dim-16": Row(384, 384, 4, 16, counts=False),
+    "random-blocks-gqa": Row(1, 16384, 16, 128, random_blocks, counts=False, group=4),
+    "documents": Row(1, 16384, 32, 128, documents, counts=False, group=4),
+    "streaming": Row(1, 16384, 32, 128, streaming, counts=False, group=4),
+    "window": Row(2, 8192, 16, 64, window, counts=False),
+    "neighbourhood": Row(2, 96 * 96, 16, 64, neighbourhood, counts=False),
+    "alibi": Row(1, 8192, 16, 128, causal, counts=False, score_mod=alibi),
+    "softcap": Row(2, 4096, 16, 64, causal, counts=False, score_mod=softcap),
 }
 
 
@@ -77,8 +114,9 @@ class Inputs:
     """Tensors are (batch, heads, seq, dim), and contiguous, which is the peers' own layout."""
 
     def __init__(self, row):
-        self.row, shape = row, (row.batch, row.heads, row.length, row.dim)
-        *self.tensors, self.dout = (draw(*shape, seed=seed) for seed in range(4))
+        heads = (row.heads, row.heads // row.group, row.heads // row.group, row.heads)
+        *self.tensors, self.dout = (draw(row.batch, n, row.length, row.dim, seed=seed) for seed, n in enumerate(heads))
+        self.row = row
         self.block_mask = None
         if row.mask is None:
             self.tensors.append(draw(1, row.heads, row.length, row.length, seed=4))
@@ -94,7 +132,9 @@ def in_our_layout(q, k, v, **options):
 def ours(given):
     if given.block_mask is None:
         return lambda q, k, v, bias: in_our_layout(q, k, v, bias=bias)
-    return partial(tensorized.flex_attention, block_mask=given.block_mask)
+    return partial(
+        tensorized.flex_attention, score_mod=given.row.score_mod, block_mask=given.block_mask, enable_gqa=True
+    )
 
 
 def our_dense(given):
@@ -103,8 +143,10 @@ def our_dense(given):
 
 def flex(given, kernel_options=None, mode=None):
     def attend(q, k, v, bias=None):
-        score_mod = None if bias is None else lambda score, b, h, i, j: score + bias[0, h, i, j]
-        return torch_flex.flex_attention(q, k, v, score_mod, given.block_mask, kernel_options=kernel_options)
+        score_mod = given.row.score_mod if bias is None else lambda score, b, h, i, j: score + bias[0, h, i, j]
+        return torch_flex.flex_attention(
+            q, k, v, score_mod, given.block_mask, enable_gqa=given.row.group > 1, kernel_options=kernel_options
+        )
 
     # Dynamo keeps its graphs on the code object, and limits their number.
     attend.__code__ = attend.__code__.replace()
@@ -113,6 +155,8 @@ def flex(given, kernel_options=None, mode=None):
 
 def cudnn(given):
     mask, length = None, given.row.length
+    if given.row.score_mod:
+        raise NotImplementedError("it takes no score function")
     if given.block_mask is not None:
         if length**2 > MOST_DENSE_MASK:
             raise NotImplementedError("it needs a dense mask, which is too large")
@@ -122,7 +166,7 @@ def cudnn(given):
 
     def attend(q, k, v, bias=mask):
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return torch.nn.functional.scaled_dot_product_attention(q, k, v, bias)
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, enable_gqa=given.row.group > 1)
 
     return attend
 
@@ -228,7 +272,7 @@ def main():
         return
     for title, direction in itertools.product(arguments.rows or list(ROWS)[:4], arguments.passes):
         row = ROWS[title]
-        kernels = DENSE if row.mask is causal else {name: KERNELS[name] for name in ("tensorized", *arguments.peers)}
+        kernels = DENSE if title == "causal" else {name: KERNELS[name] for name in ("tensorized", *arguments.peers)}
         calls, skipped = ready_calls(direction, Inputs(row), kernels)
         if arguments.compile_only:
             print(f"{title}, {direction}: compiled {', '.join(calls)}", skipped or "", flush=True)

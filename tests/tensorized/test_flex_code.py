@@ -24,6 +24,7 @@ PRELUDE = """
 #include <bit>
 #include <math.h>
 using std::min, std::max; using u32 = unsigned; using i64 = long long; using u64 = unsigned long long;
+#define __builtin_assume(condition) void(0)
 #define UNROLL
 #define DQ 1
 #define INF INFINITY

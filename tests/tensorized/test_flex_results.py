@@ -145,12 +145,48 @@ def test_a_traced_bias_has_a_deterministic_gradient(shape):
     assert all(torch.equal(first, other) for other in others)
 
 
-@pytest.mark.parametrize(("mask", "kv_heads"), [("prefix-lm", 16), ("random-blocks:10%", 4), ("documents:40", 2)])
+@pytest.mark.parametrize(
+    ("mask", "kv_heads"), [("prefix-lm", 16), ("causal", 2), ("random-blocks:10%", 4), ("documents:40", 2)]
+)
 def test_a_sparse_backward_over_an_odd_number_of_tiles(mask, kv_heads):
-    """With GQA the tiles are paired, and the middle one has no partner."""
+    """Causal tiles are paired, and the middle one has no partner."""
     problem = Problem(batch=3, heads=16, kv_heads=kv_heads, seq_q=2100, head_dim=128, dtype="bf16", mask_mod=mask)
     result = trial("tensorized", Case(problem=problem, pass_="fwd+bwd"), "cuda:0")
     assert result.status == "ok", result.reason
+
+
+@pytest.mark.parametrize(
+    ("mask", "kv_heads"),
+    [
+        ("random-blocks:15%", 2),
+        ("random-blocks:20%", 8),
+        ("top-k-blocks:12", 1),
+        ("streaming:1000:4", 1),
+        ("streaming:1000:4", 8),
+        ("streaming:1500:0", 2),
+    ],
+)
+def test_each_schedule_of_the_sparse_backward(mask, kv_heads):
+    """A group head by head, a split last wave, long tiles among short ones, and a window that wraps around."""
+    problem = Problem(batch=2, heads=8, kv_heads=kv_heads, seq_q=8300, head_dim=128, dtype="bf16", mask_mod=mask)
+    result = trial("tensorized", Case(problem=problem, pass_="fwd+bwd"), "cuda:0")
+    assert result.status == "ok", result.reason
+
+
+@pytest.mark.parametrize("warmed", [False, True])
+def test_a_graph_takes_a_block_mask_whose_lengths_may_be_unknown(warmed):
+    inputs, mask_mod = leaves(1300, 1300, dim=128), mods.masks(1300, 1300, "cuda")["documents"]
+    first, second = (create_block_mask(mask_mod, None, None, 1300, 1300) for _ in range(2))
+
+    def gradients(block_mask):
+        own = [x.detach().requires_grad_() for x in inputs]
+        return torch.autograd.grad(flex_attention(*own, block_mask=block_mask, enable_gqa=True), own, inputs[0])
+
+    wanted, graph = gradients(first), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = gradients(first if warmed else second)
+    graph.replay()
+    torch.testing.assert_close(found, wanted, atol=0.02, rtol=0.02)
 
 
 def test_a_captured_number_gets_all_of_its_67_million_terms():

@@ -28,6 +28,19 @@ class Mods(NamedTuple):
     floats: tuple[float, ...] = ()
 
 
+class ListLengths(NamedTuple):
+    """About how many tiles of queries a BlockMask shows each tile of keys to. Only the speed depends on these."""
+
+    mean: float
+    longest: float
+    longest_pair: float
+    """Of the first list with the last, the second with the last but one, and so on."""
+    scattered: bool
+    """Whether a list's tiles lie in many separate runs."""
+    falling: bool
+    """Whether no list is longer than the one before it."""
+
+
 class Options(NamedTuple):
     """The arguments of a call that aren't tensors."""
 
@@ -47,6 +60,7 @@ class Options(NamedTuple):
     num_splits: int = 0
     batch_invariant: bool = False
     mods: Mods | None = None
+    list_lengths: ListLengths | None = None
 
 
 def window_of(window_size: Any) -> tuple[int, int]:

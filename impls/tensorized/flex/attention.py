@@ -9,6 +9,7 @@ from torch import Tensor
 from attnbench.impls.tensorized.common.layouts import Layout, Tensors, from_signature, side_tensors, signature
 from attnbench.impls.tensorized.common.request import Options, check_qkv, read_request
 from attnbench.impls.tensorized.flex.blocks import block_lists, mask_in_tiles
+from attnbench.impls.tensorized.flex.lengths import PendingLengths
 from attnbench.impls.tensorized.flex.memo import trace_or_recall
 from attnbench.impls.tensorized.flex.tracing import Mod
 from attnbench.impls.tensorized.runtime import dispatch
@@ -20,9 +21,11 @@ if TYPE_CHECKING:
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, options: Options, names: tuple[str, ...], *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, options: Options, lengths: PendingLengths | None, names: tuple[str, ...], *tensors: Tensor
+    ) -> tuple[Tensor, Tensor]:
         out, lse = cast(tuple[Tensor, Tensor], dispatch.forward(dict(zip(names, tensors, strict=True)), options))
-        ctx.options, ctx.names = options, names
+        ctx.options, ctx.lengths, ctx.names = options, lengths, names
         ctx.save_for_backward(out, lse, *tensors)
         ctx.set_materialize_grads(False)
         return out, lse
@@ -34,19 +37,17 @@ class _Attend(torch.autograd.Function):
         inputs = dict(zip(ctx.names, saved, strict=True))
         captured = {name: each for name, each in inputs.items() if name.startswith("tensor_") and each.requires_grad}
         sums = {name: lse.new_zeros(each.shape, dtype=torch.float64) for name, each in captured.items()}
-        options = ctx.options._replace(
-            deterministic=ctx.options.deterministic or torch.are_deterministic_algorithms_enabled()
-        )
+        deterministic = ctx.options.deterministic or torch.are_deterministic_algorithms_enabled()
+        # The schedule decides the order of sums, and a graph may have to do without the lengths.
+        lengths = ctx.lengths.read() if ctx.lengths and not deterministic else None
+        options = ctx.options._replace(deterministic=deterministic, list_lengths=lengths)
         tensors = inputs | {name.replace("tensor", "gradient"): each for name, each in sums.items()}
         tensors |= side_tensors(dlse=dlse, out=out, lse=lse) | {"dout": torch.zeros_like(out) if dout is None else dout}
         if "bias" in inputs and inputs["bias"].requires_grad:
             sums["bias"] = tensors["dbias"] = torch.empty_like(inputs["bias"], memory_format=torch.contiguous_format)
         gradients = dict(zip("qkv", dispatch.backward(tensors, options), strict=True)) | sums
-        return (
-            None,
-            None,
-            *(gradients[name].to(inputs[name].dtype) if name in gradients else None for name in ctx.names),
-        )
+        by_input = (gradients[name].to(inputs[name].dtype) if name in gradients else None for name in ctx.names)
+        return None, None, None, *by_input
 
 
 def attend(
@@ -56,15 +57,15 @@ def attend(
     if torch.compiler.is_compiling():
         # The functions are traced here, and not by torch.compile, which breaks its graph around the call.
         return cast(Tensor, torch.compiler.disable(attend)(q, k, v, options, score_mod, mask))
-    tensors = _operands(q, k, v)
+    tensors, lengths = _operands(q, k, v), None
     check_qkv(*map(Layout.of, tensors.values()), packed=False)
     if mask is not None and not callable(mask):
         lists = block_lists(mask, q, k)
         tensors |= {"key_lists": lists.key_lists, "query_lists": lists.query_lists}
-        mask = mask_in_tiles(mask, lists)
+        mask, lengths = mask_in_tiles(mask, lists), lists.lengths
     mods, captured = trace_or_recall(mask, score_mod, q.device)
     tensors |= {f"tensor_{place}": tensor for place, tensor in enumerate(captured)}
-    return _run(tensors, options._replace(mods=mods))
+    return _run(tensors, options._replace(mods=mods), lengths)
 
 
 def _operands(q: Tensor, k: Tensor, v: Tensor) -> Tensors:
@@ -73,10 +74,10 @@ def _operands(q: Tensor, k: Tensor, v: Tensor) -> Tensors:
     return {"q": q, "k": k, "v": v}
 
 
-def _run(tensors: Tensors, options: Options) -> Tensor | tuple[Tensor, Tensor]:
+def _run(tensors: Tensors, options: Options, lengths: PendingLengths | None = None) -> Tensor | tuple[Tensor, Tensor]:
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())):
         return dispatch.forward(tensors, options)
-    out, lse = _Attend.apply(options._replace(return_lse=True), tuple(tensors), *tensors.values())  # type: ignore[no-untyped-call]
+    out, lse = _Attend.apply(options._replace(return_lse=True), lengths, tuple(tensors), *tensors.values())  # type: ignore[no-untyped-call]
     return (out, lse) if options.return_lse else cast(Tensor, out)
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnbench.impls.tensorized.flex.lengths import PendingLengths
 from attnbench.impls.tensorized.flex.tracing import Mod
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ class BlockLists(NamedTuple):
     """For each tile of keys, over all query heads of a KV head."""
     states: Tensor | None
     """The state of each of the BlockMask's own blocks, if a tile may cover several."""
+    lengths: PendingLengths | None
+    """Of the query lists."""
 
 
 _planned: "weakref.WeakKeyDictionary[BlockMask, tuple[Any, BlockLists]]" = weakref.WeakKeyDictionary()
@@ -63,13 +66,14 @@ def _lists(states: Tensor) -> Tensor:
     return torch.cat([counts, 4 * TILE * order + states.gather(-1, order)], -1).int().contiguous()
 
 
-def _plan(mask: "BlockMask", seq_q: int, seq_k: int, group: int) -> BlockLists:
+def _plan(mask: "BlockMask", seq_q: int, seq_k: int, group: int, *, kept: bool) -> BlockLists:
     (block_q, block_k), states = mask.BLOCK_SIZE, _block_states(mask, seq_k)
     tiles = _in_tiles(_in_tiles(states, 2, block_q, seq_q), 3, block_k, seq_k)
     merges_heads = group > 1 and states.shape[1] > 1
     by_kv_head = _merged(tiles.unflatten(1, (-1, group)), 2) if merges_heads else tiles
     finer = merges_heads or block_q % TILE or block_k % TILE
-    return BlockLists(_lists(tiles), _lists(by_kv_head.mT), states if finer else None)
+    lengths = PendingLengths(by_kv_head.mT != HIDDEN) if kept and tiles.numel() else None
+    return BlockLists(_lists(tiles), _lists(by_kv_head.mT), states if finer else None, lengths)
 
 
 def block_lists(mask: "BlockMask", q: Tensor, k: Tensor) -> BlockLists:
@@ -85,11 +89,13 @@ def block_lists(mask: "BlockMask", q: Tensor, k: Tensor) -> BlockLists:
     # A CUDA graph must make the lists anew in each replay, and inference tensors don't count their changes.
     tensors = [tensor for _, *pair in _sources(mask) for tensor in pair]
     if (q.is_cuda and torch.cuda.is_current_stream_capturing()) or any(each.is_inference() for each in tensors):
-        return _plan(mask, seq_q, seq_k, heads // kv_heads)
+        # The lengths from a call that warmed the graph up are the best guess there is.
+        earlier = _planned[mask][1].lengths if mask in _planned else None
+        return _plan(mask, seq_q, seq_k, heads // kv_heads, kept=False)._replace(lengths=earlier)
     key = (heads // kv_heads, [(each.data_ptr(), each._version) for each in tensors])
     if mask not in _planned or _planned[mask][0] != key:
         with torch.inference_mode(False):
-            _planned[mask] = key, _plan(mask, seq_q, seq_k, heads // kv_heads)
+            _planned[mask] = key, _plan(mask, seq_q, seq_k, heads // kv_heads, kept=True)
     return _planned[mask][1]
 
 

@@ -71,8 +71,8 @@ class FlexBackwardVariant(_Traced, BackwardVariant):
 
 # The dense kernels' tilings whose blocks divide the lists' tiles of 128 x 128.
 _FORWARD = (
-    FlexForwardVariant(dim=32, narrow_values=64, k_stages=4, v_stages=4, q_register_steps=2, early_exps=16),
-    FlexForwardVariant(dim=64, k_stages=4, v_stages=4, q_register_steps=4, early_exps=16),
+    FlexForwardVariant(dim=32, narrow_values=64, k_stages=4, v_stages=4, q_register_steps=2, early_exps=64),
+    FlexForwardVariant(dim=64, k_stages=4, v_stages=4, q_register_steps=4, early_exps=64),
     FlexForwardVariant(dim=128, q_register_steps=4, early_exps=32, ones_panel=True),
     FlexForwardVariant(dim=256, block_keys=64, k_stages=3, staged_output=False),
 )
@@ -121,9 +121,9 @@ def _switches(mods: Mods | None, *, sparse: bool) -> dict[str, Any]:
 
 
 def _fit_registers(variant: FlexForwardVariant) -> FlexForwardVariant:
-    """A score function needs the registers that would hold Q."""
+    """A score function needs the registers that would hold Q. Early exponentials lose beside a narrow head's LSE."""
     if not variant.score_mod:
-        return variant
+        return replace(variant, early_exps=0) if variant.write_lse and variant.dim < 128 else variant
     if variant.ones_panel:
         variant = replace(variant, ones_panel=False, k_stages=3)
     return replace(
@@ -137,9 +137,18 @@ def prepare_forward(r: Request, gpu: GpuSpec) -> Callable[[Tensors], None]:
     return sm90_forward.prepare(_FlexRequest(**vars(r), lists="key_lists"), gpu, _fit_registers(variant))
 
 
+def _gains_by_helpers(r: Request, first: FlexBackwardVariant) -> bool:
+    """Helpers take registers that a score function needs. They gain nothing at dim 64, and lose under sparser masks."""
+    if not (lengths := r.options.list_lengths) or first.score_mod or not (first.fused and first.dim == 128):
+        return False
+    tiles_per_query_tile = lengths.mean * r.seq_k / r.seq_q
+    return tiles_per_query_tile >= (11 if lengths.scattered else 7)
+
+
 def prepare_backward(r: Request, gpu: GpuSpec) -> Callable[[Tensors], None]:
     switches = _switches(r.options.mods, sparse="key_lists" in r.layouts)
     passes = [replace(each, bf16=r.bf16, **switches) for each in choose_tilings(r, _BACKWARD)]
+    passes[0] = replace(passes[0], background=_gains_by_helpers(r, passes[0]))
     gradients = [name for name in _GRADIENTS if name in r.layouts]
     if not (gradients and r.options.deterministic):
         return _prepare_passes(r, gpu, passes)

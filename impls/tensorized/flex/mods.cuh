@@ -19,6 +19,13 @@ DEVICE int entry_at(const int* list, int listed_row) {
 }
 DEVICE int listed_rows(const int* list) { return 128 * __ldg(list); }
 
+// Where a list's last block really lies, if it is a sliding window's: its tiles are consecutive, and as many as those of
+// the list `step` before it. Other lists are taken to reach to the sequence's `end`.
+DEVICE int last_row_in_window(const int* list, i64 step, int last, int end) {
+  const int row = entry_at(list, last) >> 2;
+  return row - (entry_at(list, 0) >> 2) == last && listed_rows(list - step) == listed_rows(list) ? row : end;
+}
+
 // Checked against kernels.py, which also lists the pointers.
 struct FlexParams {
   TileLists tiles;
@@ -31,7 +38,13 @@ struct FlexParams {
 
 struct Position {
   int batch, head, query, key;
-  DEVICE Position plus(int queries, int keys) const { return {batch, head, query + queries, key + keys}; }
+
+  // Divisions and indexing are shorter where the compiler knows that no position is negative.
+  DEVICE Position plus(int queries, int keys) const {
+    const Position at{batch, head, query + queries, key + keys};
+    __builtin_assume(at.batch >= 0), __builtin_assume(at.head >= 0), __builtin_assume(at.query >= 0), __builtin_assume(at.key >= 0);
+    return at;
+  }
 };
 
 struct Half {
@@ -59,7 +72,7 @@ DEVICE int wrap(T index, int size) { return min(max(index < 0 ? index + size : i
 
 DEVICE bool is_hidden(const FlexParams& f, int state, Position at) {
 #if MASK_MOD
-  return (state == HIDDEN) | ((state == PARTIAL) & !mask_mod(f, at));
+  return (state != FULL) & !((state == PARTIAL) & mask_mod(f, at));
 #else
   return false;
 #endif

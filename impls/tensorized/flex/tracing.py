@@ -147,6 +147,9 @@ def _cheaper(name: str, first: Any, second: Any = None) -> Any:
         return first
     if name == "pow" and type(second) is int and 1 <= second <= 4:
         return functools.reduce(operator.mul, [first] * second)
+    # A score isn't exact anyway. A position's quotient must be, since it may be truncated or compared.
+    if name == "true_divide" and first.variable.differentiable and type(second) in (int, float):
+        return first * (1 / second) if 2**-100 < abs(second) < 2**100 else None
     if (
         name in ("floor_divide", "remainder")
         and c_type in ("int", "i64")

@@ -197,9 +197,7 @@ struct Consumer {
     if constexpr (SOFTCAP && !LATE_TANH) scaled_tanh(scores, p.scale);
     if constexpr (HAS_SLOPE && NEEDS_DS) finish_dp();
 #if FLEX
-    const TracedBlock traced{p, tile, warp, cursor, uniform(block.state)};
-    if (__builtin_expect(unmasked && traced.state == FULL, 1)) traced.recompute_weights<false>(mask, statistics, scores, dp);
-    else traced.recompute_weights<true>(mask, statistics, scores, dp);
+    TracedBlock{p, tile, warp, cursor, uniform(block.state)}.recompute_weights(unmasked, mask, statistics, scores, dp);
 #else
     if (__builtin_expect(unmasked, 1)) recompute_weights<false>(p, mask, statistics, kept, scores, dp);
     else recompute_weights<true>(p, mask, statistics, kept, scores, dp);

@@ -51,6 +51,7 @@ struct Schedule {
   u32 paired;                       // 0 or 1
   u32 section_heads, last_section;  // the width of a section, and the first head of the last one
   u32 first_split, most_parts;
+  u32 part_by_head;  // 0 or 1
   Divider by_section_pieces, by_most_parts, by_least_part_blocks;
 };
 

@@ -7,7 +7,7 @@ import math
 import operator
 import statistics
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from attnbench.impls.tensorized.common.backward.variant import PassVariant
 from attnbench.impls.tensorized.common.request import Request
@@ -23,10 +23,18 @@ HEAD_START = 1.75
 """The waves of tiles whose rows are prepared before the first pass starts."""
 CONVERTING_SHARE = 0.7
 """Helpers that fall behind still gain by converting dQ alone, if the products leave them this share of their time."""
+HEAD_BY_HEAD_BYTES = 32 * 2**20
+"""Taking a group's query heads one at a time gains if a head's rows are no more than this, and the group's no fewer."""
 _TILE_COST, _COMBINE_COST, _PART_COST = 2.5, 3.0, 0.03
 _UNEVEN = 1.5
 """Most packed tokens lie in sequences that are longer than the mean."""
 _LEAST_PART_BLOCKS, _MOST_PARTS = 4, 32
+_MOST_RESERVED_PARTS = 4096
+"""At dim 128 these take 512 MB."""
+_EVEN = 0.85
+"""Tiles count as equally long if their mean is over this share of the longest."""
+_FEW_LONG = 2.5
+"""Tiles this much longer than the mean are few, such as those of global tokens."""
 
 
 def count_slots(request: Request, length: int, rows: int) -> int:
@@ -50,6 +58,7 @@ class Schedule:
     split_pieces: int
     most_parts: int
     least_part_blocks: int
+    part_by_head: bool
 
     @property
     def head_pieces(self) -> int:
@@ -109,49 +118,105 @@ def _best_parts(pieces: int, longest: int, processors: int, *, equal: bool, tile
     return min(range(1, most + 1), key=time)
 
 
+class _Tiles(NamedTuple):
+    """A pass's tiles. Lengths are in blocks."""
+
+    total: int
+    mean: float
+    longest: int
+    longest_pair: int
+
+
+class _Splitting(NamedTuple):
+    """How many of the last pieces are split, and into how many parts at most."""
+
+    pieces: int
+    parts: int
+    least_blocks: int = _LEAST_PART_BLOCKS
+    tail_tiles: int = 0
+    """The last section has at least this many tiles."""
+    paired: bool = False
+    by_head: bool = False
+
+
+def _measure_tiles(r: Request, variant: PassVariant, count: int) -> _Tiles:
+    if variant.keys_resident and (lengths := r.options.list_lengths):
+        mean, longest, longest_pair = (each * r.group * variant.slot_rows / variant.block_rows for each in lengths[:3])
+        return _Tiles(count, mean, math.ceil(longest), math.ceil(longest_pair))
+    blocks = _sample_blocks(r, variant)
+    if "key_lists" in r.layouts:
+        # A BlockMask's tiles are then taken to be as uneven as causal ones, but in no order that pairs could use.
+        return _Tiles(count, max(blocks) / 2, max(blocks), 2 * max(blocks))
+    return _Tiles(count, statistics.fmean(blocks), max(blocks), max(map(operator.add, blocks, reversed(blocks))))
+
+
+def _split_ordered(tiles: _Tiles, variant: PassVariant, heads: int, processors: int) -> _Splitting:
+    """For tiles whose lengths are equal, or fall from the first to the last."""
+    count, mean, longest, longest_pair = tiles
+    if mean > _EVEN * longest:
+        return _Splitting(count % processors, _best_parts(count % processors, longest, processors, equal=True))
+    needs_pairs = longest * variant.block_rows > PAIRED_ROWS or (count < 4 * processors and longest >= 32)
+    if variant.persistent and 2 * mean > 0.9 * longest_pair and needs_pairs:
+        pairs = heads * ((count // heads + 1) // 2) % processors
+        return _Splitting(pairs, _best_parts(pairs, longest_pair, processors, equal=True, tiles_each=2), paired=True)
+    tail_tiles = math.ceil(TAIL * processors * longest / mean)
+    parts = _best_parts(count, longest, processors, equal=False) if count < 4 * tail_tiles else 1
+    return _Splitting(count, parts, tail_tiles=tail_tiles)
+
+
+def _split_unordered(tiles: _Tiles, group: int, processors: int) -> _Splitting:
+    """For a BlockMask's tiles, of which a long one may come at any place."""
+    count, mean, longest, _ = tiles
+    share = count * mean / processors
+    if longest > share:
+        # Only the long tiles are split, but every tile's parts have room in the workspace.
+        least_blocks = max(int(share / 5), 2 * _LEAST_PART_BLOCKS)
+        parts = min(longest // least_blocks, _MOST_PARTS, max(group, _MOST_RESERVED_PARTS // count))
+        return _Splitting(count, parts, least_blocks, math.ceil(TAIL * processors * longest / max(parts, 1) / mean))
+    if longest > _FEW_LONG * mean:
+        # A wide last section lets them start early.
+        return _Splitting(0, 1, tail_tiles=math.ceil(processors * longest / mean))
+    return _Splitting(processors // 2, 3 if mean >= 4 * _LEAST_PART_BLOCKS else 1)
+
+
 def plan_schedule(r: Request, variant: PassVariant, processors: int) -> Schedule:
     sequences = 1 if r.packed else r.batch
     heads = sequences * (r.kv_heads if variant.keys_resident else r.heads)
     resident_rows, streamed_rows = (r.seq_k, r.seq_q) if variant.keys_resident else (r.seq_q, r.seq_k)
-    head_tiles, blocks = count_slots(r, resident_rows, variant.resident_rows) // sequences, _sample_blocks(r, variant)
-    tiles, longest, mean = heads * head_tiles, max(blocks), statistics.fmean(blocks)
-    longest_pair = max(map(operator.add, blocks, reversed(blocks)))
+    head_tiles = count_slots(r, resident_rows, variant.resident_rows) // sequences
+    tiles = _measure_tiles(r, variant, heads * head_tiles)
 
     # Resident keys stream a whole group's queries, and a group of resident queries shares its keys.
     head_bytes = streamed_rows * (2 * (r.head_dim + r.value_dim) + 4 * r.head_dim * variant.fused)
     fit = max(SECTION_BYTES // (1 + variant.fused) // (head_bytes * (r.group if variant.keys_resident else 1)), 1)
     section = min(fit * (1 if variant.keys_resident else r.group), heads)
 
-    needs_pairs = longest * variant.block_rows > PAIRED_ROWS or (tiles < 4 * processors and longest >= 32)
-    least_blocks, tail_tiles, paired = _LEAST_PART_BLOCKS, 0, False
-    # Only the device knows a BlockMask's tiles. They are taken to be as uneven as causal ones.
-    if "key_lists" in r.layouts:
-        mean, longest_pair = longest / 2, longest
+    lengths = r.options.list_lengths if variant.keys_resident else None
     if r.packed:
         # Only the device knows the lengths, so the last tiles are split if they turn out to be long.
-        least_blocks = max(int(tiles * mean / processors / 16), 16)
-        split, parts = min(tiles, 2 * processors), min(streamed_rows * r.group // (64 * least_blocks), 4)
-    elif mean > 0.85 * longest:
-        split = tiles % processors
-        parts = _best_parts(split, longest, processors, equal=True)
-    elif variant.persistent and 2 * mean > 0.9 * longest_pair and needs_pairs:
-        split, paired = heads * -(-head_tiles // 2) % processors, True
-        parts = _best_parts(split, longest_pair, processors, equal=True, tiles_each=2)
+        least_blocks = max(int(tiles.total * tiles.mean / processors / 16), 16)
+        parts = min(streamed_rows * r.group // (64 * least_blocks), 4)
+        split = _Splitting(min(tiles.total, 2 * processors), parts, least_blocks)
+    elif lengths and lengths.scattered and r.group > 1 and head_bytes <= HEAD_BY_HEAD_BYTES <= r.group * head_bytes:
+        # Scattered lists can't keep in step, so all rows that the running tiles may want must fit in L2.
+        split, section = _Splitting(tiles.total, r.group, least_blocks=1, by_head=True), 1
+    elif lengths and tiles.longest > (_FEW_LONG if lengths.falling else 1 / _EVEN) * tiles.mean:
+        split = _split_unordered(tiles, r.group, processors)
     else:
-        split, tail_tiles = tiles, math.ceil(TAIL * processors * longest / mean)
-        parts = _best_parts(tiles, longest, processors, equal=False) if tiles < 4 * tail_tiles else 1
+        split = _split_ordered(tiles, variant, heads, processors)
     return Schedule(
         processors=processors,
         persistent=variant.persistent,
         heads=heads,
         head_tiles=head_tiles,
-        mean_blocks=mean * (_UNEVEN if r.packed else 1),
-        paired=paired,
+        mean_blocks=tiles.mean * (_UNEVEN if r.packed else 1),
+        paired=split.paired,
         section_heads=section,
-        last_section=max(heads - max(-(-tail_tiles // head_tiles), section), 0) // section * section,
-        split_pieces=split * (parts > 1),
-        most_parts=max(parts, 1),
-        least_part_blocks=least_blocks,
+        last_section=max(heads - max(-(-split.tail_tiles // head_tiles), section), 0) // section * section,
+        split_pieces=split.pieces * (split.parts > 1),
+        most_parts=max(split.parts, 1),
+        least_part_blocks=split.least_blocks,
+        part_by_head=split.by_head,
     )
 
 

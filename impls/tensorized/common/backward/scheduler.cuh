@@ -55,11 +55,23 @@ DEVICE bool locate(Tile& tile, const Params& p, u32 number, bool is_partner) {
   return true;
 }
 
+// With `part_by_head`, all tiles are split, a part is one query head, and a section is one KV head. Its tiles' first
+// parts are then taken first, so that only one query head's rows are wanted at a time.
+DEVICE u32 in_order_of_parts(const Params& p, u32 number) {
+  const Schedule& s = p.schedule;
+  const u32 query_head = s.by_section_pieces(number), section = s.by_most_parts(query_head);
+  const u32 piece = number - (query_head - section) * unit_slots<RESIDENT_ROWS>(resident_side(p));
+  return (piece - section) * s.most_parts + query_head;
+}
+
 // With pairs, the lowest bit of `number` chooses the tile. Returns false if there is nothing to do for this number.
 DEVICE bool describe(Tile& tile, const Params& p, u32 number) {
   const Schedule& s = p.schedule;
   const u32 is_partner = number & s.paired;
   number >>= s.paired;
+#if FLEX && SPARSE
+  if (s.part_by_head) number = in_order_of_parts(p, number);
+#endif
   tile.part = -1;
   if (number >= s.first_split) {
     const u32 piece = s.by_most_parts(number - s.first_split);
@@ -100,7 +112,13 @@ DEVICE bool describe(Tile& tile, const Params& p, u32 number) {
   // Under a sliding window, tiles end at different rows. Each starts a whole number of spans before the sequence's end,
   // and wraps around, so that neighbours still stream the same rows at the same time.
   const int last = tile.begin + tile.span - BLOCK_ROWS;
-  const u32 after = KEYS_RESIDENT ? max(tile.streamed_rows - 1 - last, 0) / BLOCK_ROWS * BLOCK_ROWS : 0;
+#if FLEX && SPARSE
+  const int last_row = last_row_in_window(p.flex.tiles.of(tile.resident.batch, tile.resident.head, tile.row),
+                                          tile.row ? p.flex.tiles.tile_step : 0, last, tile.streamed_rows);
+#else
+  const int last_row = last;
+#endif
+  const u32 after = KEYS_RESIDENT ? max(tile.streamed_rows - 1 - last_row, 0) / BLOCK_ROWS * BLOCK_ROWS : 0;
   const int start = tile.row_step > 0 ? tile.begin : last - (tile.span - after % tile.span) % tile.span;
   tile.first.row = tile.wrapped(start + tile.first.row);
   return true;

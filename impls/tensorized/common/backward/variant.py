@@ -23,7 +23,7 @@ STRIP_ROWS = 16
 MAPS = ("resident_s", "resident_dp", "streamed_s", "streamed_dp", "grad_s_map", "dv_map", "out_map")
 _SCHEDULE = c_struct(
     "Schedule",
-    (U32, "blocks numbers paired section_heads last_section first_split most_parts"),
+    (U32, "blocks numbers paired section_heads last_section first_split most_parts part_by_head"),
     (DIVIDER, "by_section_pieces by_most_parts by_least_part_blocks"),
 )
 PARAMS = c_struct(
