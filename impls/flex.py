@@ -66,6 +66,7 @@ def _flex_on(backend: str | None, summary: str) -> Callable[..., Output]:
         alibi_slopes: Tensor | None = None,
         bias: Tensor | None = None,
         mask: Tensor | None = None,
+        mask_mod: Callable[..., Tensor] | None = None,
         block_mask: "BlockMask | None" = None,
         score_mod: Callable[..., Tensor] | None = None,
         cu_seqlens_q: Tensor | None = None,
@@ -81,7 +82,9 @@ def _flex_on(backend: str | None, summary: str) -> Callable[..., Output]:
         # The FlashAttention backend refuses to compile a backward if the LSE is returned.
         has_lse = q.is_cuda and not (backend == "FLASH" and forms.needs_gradient(q, k, v))
         band, with_lse = forms.effective_window(causal, window_size), return_lse and has_lse
-        shape, offsets = (*q.shape[:3], k.shape[2]), (key_of(cu_seqlens_q), key_of(cu_seqlens_k))
+        shape, offsets = (len(q), q.shape[1], q.shape[2], k.shape[2]), (key_of(cu_seqlens_q), key_of(cu_seqlens_k))
+        if mask_mod is not None and block_mask is None:
+            block_mask = planning.block_mask(mask_mod, shape, q.device)
         plan = _mask_plan(shape, band, q.device, mask_key(mask), block_mask, *offsets)
         tensors = (q, k, v, alibi_slopes, bias, mask, cu_seqlens_q)
         layouts = tuple(t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors)

@@ -29,30 +29,33 @@ def mask_arguments(problem: Problem, kernel: Kernel, device: torch.device) -> di
     """The function and its BlockMask for a kernel that names them, and otherwise a dense mask."""
     if (mod := given_mask(problem, kernel, device)) is None:
         return {}
-    planned = plan_keyword(kernel)
+    planned = plan_keyword(problem, mod, kernel)
     arguments = {"mask_mod": mod.function}
-    return arguments | {planned: _plan(mod, kernel)} if planned else arguments
+    return arguments | {planned: _plan(mod, kernel, planned)} if planned else arguments
 
 
-def plan_keyword(kernel: Kernel) -> str | None:
+def plan_keyword(problem: Problem, mod: Mod, kernel: Kernel) -> str | None:
     """The keyword of the form that must be built from the function, if any."""
-    if "block_mask" in kernel.parameters:
-        return "block_mask"
-    return "mask" if "mask" in kernel.parameters and "mask_mod" not in kernel.parameters else None
+    wants_tensor = "mask" in kernel.parameters and "mask_mod" not in kernel.parameters
+    if "block_mask" not in kernel.parameters:
+        return "mask" if wants_tensor else None
+    # Protein models pass the key mask beside a pair bias as a tensor, and kernels for them are built for that.
+    has_choice = wants_tensor and not kernel.requires("block_mask") and "mask" not in kernel.declaration.lacks
+    return "mask" if has_choice and problem.bias_rows and not mod.uses_query else "block_mask"
 
 
-def plan_shape(mod: Mod, kernel: Kernel | None = None) -> planning.Shape:
+def plan_shape(mod: Mod, keyword: str | None = None) -> planning.Shape:
     """An axis that the function ignores has size 1. A BlockMask can't be broadcast over the queries."""
-    sizes, is_dense = mod.sizes, kernel is not None and plan_keyword(kernel) == "mask"
-    rows = 1 if is_dense and not mod.uses_query else sizes.seq_q
+    sizes = mod.sizes
+    rows = 1 if keyword == "mask" and not mod.uses_query else sizes.seq_q
     return sizes.batch if mod.uses_batch else 1, sizes.heads if mod.uses_head else 1, rows, sizes.seq_k
 
 
-def _plan(mod: Mod, kernel: Kernel) -> Any:
+def _plan(mod: Mod, kernel: Kernel, keyword: str) -> Any:
     """Each call gets a plan of its own, so that a kernel that writes to one spoils no other call."""
-    shape, device = plan_shape(mod, kernel), mod.sizes.device
+    shape, device = plan_shape(mod, keyword), mod.sizes.device
     with torch.inference_mode(False), torch.no_grad():
-        if plan_keyword(kernel) == "mask":
+        if keyword == "mask":
             return planning.dense_mask(mod.function, shape, device)
         return planning.block_mask(mod.function, shape, device, kernel.info.masks.block or planning.BLOCK_SIZE)
 
@@ -62,13 +65,13 @@ def sparsity_of(problem: Problem, dense: Tensor | None, kernel: Kernel, device: 
     if problem.mask_mod is None:
         return None if dense is None else _count(problem, dense, device)
     sparsity, mod = _counted_function(problem, device), mask_of(problem, device)
-    if (keyword := plan_keyword(kernel)) is None:
+    if (keyword := plan_keyword(problem, mod, kernel)) is None:
         return sparsity
     times = []
     for _ in range(3):
         synchronize(device)
         began = time.perf_counter()
-        _plan(mod, kernel)
+        _plan(mod, kernel, keyword)
         synchronize(device)
         times.append(1e3 * (time.perf_counter() - began))
     compiled = keyword == "block_mask" and planning.compiles(plan_shape(mod), device)

@@ -29,8 +29,9 @@ def mods_source(problem: Problem, kernel: Kernel, device: torch.device) -> tuple
         learned = [names[id(tensor)] for tensor in mod.learned]
     if mask := given_mask(problem, kernel, device):
         parts.append(_definition(mask, "mask", _INDICES)[0])
-        arguments = f'mask_mod, {", ".join(map(str, plan_shape(mask, kernel)))}, "{device.type}"'
-        if (keyword := plan_keyword(kernel)) is not None:
+        keyword = plan_keyword(problem, mask, kernel)
+        arguments = f'mask_mod, {", ".join(map(str, plan_shape(mask, keyword)))}, "{device.type}"'
+        if keyword is not None:
             maker = "create_block_mask" if keyword == "block_mask" else "create_mask"
             arguments += f", {kernel.info.masks.block or BLOCK_SIZE}" if keyword == "block_mask" else ""
             parts.append(f"from torch.nn.attention.flex_attention import {maker}\n\n{keyword} = {maker}({arguments})")

@@ -11,7 +11,7 @@ from attnbench.kernels.kernel import load
 from attnbench.kernels.registry import resolve
 from attnbench.kernels.trial import run_trial
 from attnbench.masks import MASKS, planning
-from attnbench.masks.arguments import sparsity_of
+from attnbench.masks.arguments import mask_arguments, sparsity_of
 from attnbench.masks.loading import mask_of
 from attnbench.masks.spec import parse_spec
 
@@ -86,6 +86,22 @@ def test_work_counts_what_is_visible():
     assert (sparsity.pairs, sparsity.seen_keys, sparsity.density) == (4 * 6, 2 * 4, 6 / 24)
     assert problem.flops("fwd", sparsity.pairs) == 24 * 4 * 8
     assert sparsity.plan_ms > 0
+
+
+@pytest.mark.parametrize(
+    ("impl", "spec", "bias_rows", "keyword"),
+    [
+        ("tensorized", "padding", 4, "mask"),
+        ("tensorized", "padding", None, "block_mask"),
+        ("tensorized", "causal", 4, "block_mask"),
+        ("flex", "padding", 4, "block_mask"),
+    ],
+)
+def test_a_pair_biases_key_mask_is_a_tensor_for_a_kernel_that_names_no_function(impl, spec, bias_rows, keyword):
+    problem = problem_with(batch=4, mask_mod=spec, bias="bhqk", bias_rows=bias_rows)
+    given = mask_arguments(problem, load(resolve(impl)), CPU)
+    assert given.keys() == {"mask_mod", keyword}
+    assert keyword != "mask" or given["mask"].equal(dense(problem)[:, :, :1])
 
 
 def test_flags_name_masks_and_score_functions():
