@@ -1,6 +1,6 @@
 """tensorized against its peers on the batches that a server sends. docs/serving.md quotes these.
 
-    nox -s benchmark -- serving_figures main others
+    nox -s benchmark -- serving_figures main others small
 
 All kernels of a row take turns under the harness's timer, after their results have been compared with tensorized's.
 A peer is timed at each of its settings, and the best counts. Its schedule is made outside the timed call.
@@ -65,6 +65,13 @@ OTHERS = {
     "a 2k chunk over 16k, pages of 1": Shape(CHUNK, 1),
     "MLA, 128 decodes of 4k": latent([(1, 4096)] * 128),
     "MLA, 64 decodes of about 4,000, 16 heads": latent(about(4000, 64), heads=16),
+}
+# Batch invariance costs most where a few sequences would be split finely to fill the GPU.
+SMALL = {
+    "one decode of 8k": Shape([(1, 8192)]),
+    "2 x 32 queries over 8k": Shape([(32, 8192)] * 2),
+    "MLA, 8 decodes of 8k": latent([(1, 8192)] * 8),
+    "MLA, 32 decodes of about 4,000": latent(about(4000, 32)),
 }
 
 
@@ -160,7 +167,7 @@ def report(rows):
         print(f"geometric mean {statistics.geometric_mean(ratios):.3f}, least {min(ratios):.3f}")
 
 
-FIGURES = {"main": MAIN, "others": OTHERS}
+FIGURES = {"main": MAIN, "others": OTHERS, "small": SMALL}
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name())

@@ -58,7 +58,8 @@ DEVICE u32 max_pairs(u32 a, u32 b) {
   return y;
 }
 
-// A copy that the compiler doesn't see through.
+// A copy that the compiler doesn't see through. It would otherwise write the value straight to a register that a
+// running product still reads, and then serialise the products.
 DEVICE u32 copied(u32 word) {
   asm volatile("prmt.b32 %0, %0, 0, 0x3210;" : "+r"(word));
   return word;

@@ -39,11 +39,11 @@ struct FlexParams {
 struct Position {
   int batch, head, query, key;
 
-  // Divisions and indexing are shorter where the compiler knows that no position is negative.
+  // Divisions and indexing are shorter where the compiler knows that no position is negative. Saying so of the sums
+  // would keep it from sharing work along a diagonal.
   DEVICE Position plus(int queries, int keys) const {
-    const Position at{batch, head, query + queries, key + keys};
-    __builtin_assume(at.batch >= 0), __builtin_assume(at.head >= 0), __builtin_assume(at.query >= 0), __builtin_assume(at.key >= 0);
-    return at;
+    __builtin_assume(u32(query) < 1u << 30), __builtin_assume(u32(key) < 1u << 30), __builtin_assume(batch >= 0), __builtin_assume(head >= 0);
+    return {batch, head, query + queries, key + keys};
   }
 };
 
