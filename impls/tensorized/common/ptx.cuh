@@ -33,6 +33,10 @@ DEVICE float exp2_approx(float x) {
   return y;
 }
 
+// A backward pass's weight, from its score less the LSE. Only the rounding of a huge LSE can make that positive. Forcing
+// its sign is free, and keeps weights finite.
+DEVICE float recomputed_weight(float exponent) { return exp2_approx(-fabsf(exponent)); }
+
 DEVICE float reciprocal(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

@@ -8,6 +8,7 @@
 // A score equal to row_max gets the weight 1, so that small weights have the whole range below. A weight overflows at
 // 2^MOST_LAG. That is near the end of fp16, and in bf16 it leaves the sums room for values up to about 2^100.
 constexpr int MOST_LAG = BF16 ? 24 : 15;
+// The bits of the last weight before that, in both halves of a pair.
 constexpr u32 LARGEST_WEIGHTS = ((BF16 ? (127 + MOST_LAG) << 7 : (15 + MOST_LAG) << 10) - 1) * 0x10001;
 
 // The factor for sums that were taken under a row maximum `gap` lower. It keeps denormals, which exp2_approx flushes,

@@ -44,8 +44,6 @@ struct TracedBlock {
     return hidden;
   }
 
-  static DEVICE float weight(float exponent) { return exp2_approx(-fabsf(exponent)); }
-
 #if SCORE_MOD
   DEVICE void weigh_modified(Bits masked, const Statistics& statistics, float (&scores)[SCORES], float (&dp)[SCORES]) const {
     const Position origin = first(fresh_lane());
@@ -54,7 +52,7 @@ struct TracedBlock {
       const Position at = element_at(origin, 8 * half_of(i), column_of(i));
       const float ds = score_mod<NEEDS_DS>(p.flex, scores[i] * p.flex.scale, at, [&](float modified) {
         hidden |= modified == -INF;
-        scores[i] = weight(hidden ? INF : fmaf(modified, LOG2_E, -statistics.lse(i)));
+        scores[i] = recomputed_weight(hidden ? INF : fmaf(modified, LOG2_E, -statistics.lse(i)));
         return NEEDS_DS ? scores[i] * (dp[i] - statistics.delta(i)) : 0;
       });
       // The slope of a hidden score may be infinite or NaN.
@@ -71,7 +69,7 @@ struct TracedBlock {
     if (plain) weigh_modified({}, statistics, scores, dp);
     else weigh_modified(hidden_elements(mask), statistics, scores, dp);
 #else
-    UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = weight(fmaf(scores[i], p.scale, -statistics.lse(i)));
+    UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = recomputed_weight(fmaf(scores[i], p.scale, -statistics.lse(i)));
     fence_registers(scores);
     if (plain) return;
     const Bits hidden = hidden_elements(mask);

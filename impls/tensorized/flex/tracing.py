@@ -139,7 +139,7 @@ for _name in (
 
 
 def _cheaper(name: str, first: Any, second: Any = None) -> Any:
-    """The same result in fewer instructions, or None."""
+    """The same result in fewer instructions, or None. Only a score's quotient gets one more rounding."""
     if not isinstance(first, Symbol):
         return None
     c_type = first.variable.c_type

@@ -58,7 +58,7 @@ struct KeyValueGradients : Backward {
           compute_scores(block, step, [&] { subtract_statistics(step); });
           if (step == 0) release_held_stage(block > work.first_block);
           UNROLL for (int i = 0; i < SCORES; i += 2) {
-            const float low = weight(scores[i] * exponent_factor()), high = weight(scores[i + 1] * exponent_factor());
+            const float low = recomputed_weight(scores[i] * exponent_factor()), high = recomputed_weight(scores[i + 1] * exponent_factor());
             weights[i / 2] = pack(low, high), ds[i / 2] = pack(low * dp[i], high * dp[i + 1]);
           }
           fence_registers(weights), fence_registers(ds), fence_registers(dk), fence_registers(dv);

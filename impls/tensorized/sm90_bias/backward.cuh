@@ -1,12 +1,7 @@
 // What the backward passes share: the scores and dP of a step, and the statistics of resident queries.
 #pragma once
+#include "sm80/ampere.cuh"
 #include "sm90_bias/consumer.cuh"
-
-#if BF16
-#define INPUT_TYPE "bf16"
-#else
-#define INPUT_TYPE "f16"
-#endif
 
 constexpr int STEPS = BLOCK / STEP;
 
@@ -40,9 +35,6 @@ struct Backward : Consumer {
     add_biases(scores, biases);
     if constexpr (!KEYS_RESIDENT) hide_keys(scores, visible, step);
   }
-
-  // Only the rounding of a huge LSE can make an exponent positive. Forcing its sign is free, and keeps weights finite.
-  static DEVICE float weight(float exponent) { return exp2_approx(-fabsf(exponent)); }
 };
 
 // Subtracting the LSE is free beside the scale, so only delta is left to the tensor cores.
@@ -57,16 +49,14 @@ struct QueriesResident : Backward {
     Backward::compute_scores(block, step, [&] { Bf16Wgmma<STEP>::mma_nt(dp, terms, terms_at(delta_picker, true), true); });
   }
 
-  DEVICE float score_gradient(int i) const { return weight(fmaf(scores[i], exponent_factor(), -lse[half_of(i)])) * dp[i]; }
+  DEVICE float score_gradient(int i) const { return recomputed_weight(fmaf(scores[i], exponent_factor(), -lse[half_of(i)])) * dp[i]; }
 
   // Delta is the diagonal of dO times the transposed output.
   DEVICE float row_delta(const Fragments& out, int half) const {
     float sums[4] = {};
     UNROLL for (int i = 0; i < DIM / 4; i += 4) {
-      const u32* a = resident_dp.pairs + i;
-      asm("mma.sync.aligned.m16n8k16.row.col.f32." INPUT_TYPE "." INPUT_TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(out.pairs[i + half]), "r"(out.pairs[i + 2 + half]));
+      const u32 columns[2] = {out.pairs[i + half], out.pairs[i + 2 + half]};
+      mma_sync(sums, resident_dp.pairs + i, columns);
     }
     const u32 row = fresh_lane() / 4;
     return __shfl_sync(ALL_LANES, row % 2 ? sums[2 * half + 1] : sums[2 * half], 4 * row + row / 2);

@@ -196,13 +196,12 @@ def dq_dbias_tilings(dim: int, table: Format, *, key_mask: bool = False) -> list
     shapes = [(2, 1, BLOCK), (3, 1, half), (2, 2, BLOCK), (3, 2, half), (2, 4, half)]
     if dim == 64:
         shapes = [(2, 1, BLOCK), (3, 1, half), (2, 2, half), (2, 3, half)]
-    features = DqDbiasVariant(dim=dim, table=table, key_mask=key_mask, teams=2)
-    own = (replace(features, teams=teams, range_blocks=blocks, step=step) for teams, blocks, step in shapes)
-    sized = (
-        [replace(each, resident_stages=stages, streamed_stages=stages + 1) for stages in (3, 2, 1)] for each in own
-    )
-    fitting = ([each for each in sizes if each.shared_bytes <= _MOST_SHARED_BYTES] for sizes in sized)
-    return [sizes[0] for sizes in fitting if sizes]
+    found = []
+    for teams, blocks, step in shapes:
+        tiling = DqDbiasVariant(dim=dim, table=table, key_mask=key_mask, teams=teams, range_blocks=blocks, step=step)
+        deepest_first = (replace(tiling, resident_stages=stages, streamed_stages=stages + 1) for stages in (3, 2, 1))
+        found += [each for each in deepest_first if each.shared_bytes <= _MOST_SHARED_BYTES][:1]
+    return found
 
 
 def _tiling(kind: Pass, dim: int, warpgroups: int, *, key_mask: bool) -> PassVariant:
@@ -237,7 +236,7 @@ def covering_set() -> list[Variant]:
         for kind in separate
         for dim, table in mixes
     ]
-    # The tilings with more sums spill a few registers at dims 16 and 64, and are still quicker than two passes.
+    # Some tilings with more sums spill a few registers, most at dim 16, and are still quicker than two passes.
     loaded += [replace(dq_dbias_tilings(dim, table, key_mask=True)[0], bf16=False) for dim, table in mixes]
     small = PackVariant(table=Format.FP32, bias=Format.FP32, has_mask=True), SumVariant(table=Format.BF16)
     return [*usual, *loaded, *small]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from attnbench.impls.tensorized.common.backward.variant import PassVariant
-from attnbench.impls.tensorized.common.request import Request
+from attnbench.impls.tensorized.common.request import ListLengths, Request
 from attnbench.impls.tensorized.runtime.params import divider
 
 SECTION_BYTES = 12 * 2**20
@@ -139,8 +139,8 @@ class _Splitting(NamedTuple):
     by_head: bool = False
 
 
-def _measure_tiles(r: Request, variant: PassVariant, count: int) -> _Tiles:
-    if variant.keys_resident and (lengths := r.options.list_lengths):
+def _measure_tiles(r: Request, variant: PassVariant, count: int, lengths: ListLengths | None) -> _Tiles:
+    if lengths:
         mean, longest, longest_pair = (each * r.group * variant.slot_rows / variant.block_rows for each in lengths[:3])
         return _Tiles(count, mean, math.ceil(longest), math.ceil(longest_pair))
     blocks = _sample_blocks(r, variant)
@@ -184,14 +184,14 @@ def plan_schedule(r: Request, variant: PassVariant, processors: int) -> Schedule
     heads = sequences * (r.kv_heads if variant.keys_resident else r.heads)
     resident_rows, streamed_rows = (r.seq_k, r.seq_q) if variant.keys_resident else (r.seq_q, r.seq_k)
     head_tiles = count_slots(r, resident_rows, variant.resident_rows) // sequences
-    tiles = _measure_tiles(r, variant, heads * head_tiles)
+    lengths = r.options.list_lengths if variant.keys_resident else None
+    tiles = _measure_tiles(r, variant, heads * head_tiles, lengths)
 
     # Resident keys stream a whole group's queries, and a group of resident queries shares its keys.
     head_bytes = streamed_rows * (2 * (r.head_dim + r.value_dim) + 4 * r.head_dim * variant.fused)
     fit = max(SECTION_BYTES // (1 + variant.fused) // (head_bytes * (r.group if variant.keys_resident else 1)), 1)
     section = min(fit * (1 if variant.keys_resident else r.group), heads)
 
-    lengths = r.options.list_lengths if variant.keys_resident else None
     if r.packed:
         # Only the device knows the lengths, so the last tiles are split if they turn out to be long.
         least_blocks = max(int(tiles.total * tiles.mean / processors / 16), 16)

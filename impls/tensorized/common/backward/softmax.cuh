@@ -80,8 +80,7 @@ struct BlockWeights {
     float exponent = fmaf(capped_score, SOFTCAP ? p.cap : p.scale, -statistics.lse(i));
     if constexpr (ALIBI) exponent = fmaf(-mask.slope, mask.distance(i, lane), exponent);
     if (MASKED && (column_of(i) < spans[half_of(i)].x) | (column_of(i) >= spans[half_of(i)].y)) exponent = INF;
-    // Only the rounding of a huge LSE can make an exponent positive. Forcing its sign is free, and keeps weights finite.
-    const float weight = exp2_approx(-fabsf(exponent));
+    const float weight = recomputed_weight(exponent);
     return kept[i] ? weight : -weight;
   }
 };
