@@ -7,6 +7,7 @@ A peer is timed at each of its settings, and the best counts. Its schedule is ma
 """
 
 import itertools
+import random
 import statistics
 import sys
 from dataclasses import dataclass, replace
@@ -36,8 +37,8 @@ class Shape:
     fp8: bool = False
 
 
-def about(median, count, queries=1):
-    normal = torch.randn(count, generator=torch.Generator().manual_seed(0))
+def about(median, count, queries=1, seed=0):
+    normal = torch.randn(count, generator=torch.Generator().manual_seed(seed))
     return [(queries, keys) for keys in (median * normal.exp()).clamp(16, 32768).int().tolist()]
 
 
@@ -73,6 +74,31 @@ SMALL = {
     "MLA, 8 decodes of 8k": latent([(1, 8192)] * 8),
     "MLA, 32 decodes of about 4,000": latent(about(4000, 32)),
 }
+
+
+def drawn(seed, each=5):
+    """Shapes of MAIN's kinds that nobody chose: each size is between half and twice that of its row."""
+    source = random.Random(seed)
+
+    def near(size):
+        return round(size * 2 ** source.uniform(-1, 1))
+
+    def uneven(median, count, queries=1):
+        return about(near(median), near(count), queries, source.randrange(2**30))
+
+    def grouped(lengths):
+        return Shape(lengths, source.choice([16, 64, 256]), *source.choice([(32, 8), (64, 8), (28, 4), (32, 4)]))
+
+    kinds = {
+        "chunk": lambda: grouped([(near(2048), near(16384))]),
+        "speculation": lambda: grouped([(near(32), near(8192))] * near(8)),
+        "decodes": lambda: grouped(uneven(2000, 64)),
+        "one long decode": lambda: grouped([(1, near(65536))] + [(1, near(500))] * near(31)),
+        "mixed": lambda: grouped([(near(1024), near(5000)), (near(300),) * 2, *uneven(2000, 62)]),
+        "MLA": lambda: latent(uneven(4000, 64, near(2)), source.choice([64, 128])),
+    }
+    shapes = [(kind, draw_one()) for kind, draw_one in kinds.items() for _ in range(each)]
+    return {f"{kind}, batch {len(s.lengths)}, first {s.lengths[0]}, {s.heads}/{s.kv_heads}": s for kind, s in shapes}
 
 
 def arguments_of(shape):

@@ -70,6 +70,22 @@ class Batch:
     def attend(self, **options):
         return attention(self.q, self.k, self.v, **self.arguments, return_lse=True, **options)
 
+    def alone(self, i, copies=1, **options):
+        """The output and LSE of sequence i as an unpacked batch of `copies` copies gives them to the last."""
+        own = {name: each[[i] * copies] for name, each in self.arguments.items() if name != "cu_seqlens_q"}
+        q = self.q[self.starts[i] : self.starts[i + 1]].expand(copies, -1, -1, -1)
+        out, lse = attention(q, self.k, self.v, **own, return_lse=True, **options)
+        return out[-1], lse[-1]
+
+    def assert_invariant(self, sequences, copies=(1,), **options):
+        out, lse = self.attend(batch_invariant=True, **options)
+        self.assert_right((out, lse), **options)
+        for i, count in itertools.product(sequences, copies):
+            rows = slice(self.starts[i], self.starts[i + 1])
+            own_out, own_lse = self.alone(i, count, batch_invariant=True, **options)
+            assert torch.equal(own_out, out[rows]), f"{count} of {self.lengths[i]}"
+            assert torch.equal(own_lse, lse[:, rows]), f"{count} of {self.lengths[i]}"
+
     def sequence(self, i):
         """Its q, k and v, as a batch of one."""
         k, v = (cache.flatten(0, 1).double()[self.slots[i]] for cache in (self.k, self.v))
@@ -225,25 +241,63 @@ def test_latent_attention_needs_v_inside_k():
 
 @pytest.mark.parametrize("options", [{}, {"fp8": True}, LATENT, PAIRED], ids=["bf16", "fp8", "latent", "paired"])
 def test_a_sequence_gets_the_same_bits_alone_and_in_a_batch(options):
-    batch = Batch(MIXED + DECODES * 8, **options)
-    out, lse = batch.attend(causal=True, batch_invariant=True)
-    batch.assert_right((out, lse), causal=True)
-    for i, rows in enumerate(itertools.starmap(slice, itertools.pairwise(batch.starts[: len(MIXED) + 1]))):
-        own = {name: tensor[i : i + 1] for name, tensor in batch.arguments.items() if name != "cu_seqlens_q"}
-        alone = attention(
-            batch.q[None, rows], batch.k, batch.v, **own, causal=True, batch_invariant=True, return_lse=True
-        )
-        assert torch.equal(alone[0][0], out[rows])
-        assert torch.equal(alone[1][0], lse[:, rows])
+    Batch(MIXED + DECODES * 8, **options).assert_invariant(range(len(MIXED)), causal=True)
 
 
-def test_a_chunk_that_fills_the_gpu_gets_the_same_bits_in_a_batch():
-    batch = Batch([(1100, 5000), (1, 3000), (200, 900)], heads=16)
-    out, lse = batch.attend(causal=True, batch_invariant=True)
-    batch.assert_right((out, lse), causal=True)
-    own = {name: batch.arguments[name][:1] for name in ("cache_seqlens", "block_table")}
-    alone = attention(batch.q[None, :1100], batch.k, batch.v, **own, causal=True, batch_invariant=True, return_lse=True)
-    assert torch.equal(alone[0][0], out[:1100])
+# From one copy to 150, the plan goes from a part for each segment to whole tiles.
+COPIES = (1, 3, 9, 20, 50, 150)
+SPECULATION = [(32, 70_000), (5, 9000), (32, 8192), (33, 12_100), (64, 25_000), (16, 4100), (3, 5000)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"dim": 64, "dtype": torch.float16},
+        {"dim": 192, "value_dim": 128},
+        {"dim": 256},
+        {"page_size": 3},
+        {"fp8": True},
+        {"fp8": True, "dim": 64},
+        {"fp8": True, "dim": 256},
+        {"heads": 24, "kv_heads": 6},
+    ],
+    ids=str,
+)
+def test_the_bits_do_not_depend_on_how_far_the_batch_has_keys_split(options):
+    Batch(SPECULATION, **options).assert_invariant(range(len(SPECULATION)), COPIES, causal=True)
+
+
+@pytest.mark.parametrize("scale", [None, 30.0, 1e25])
+def test_segments_with_far_apart_maxima_sinks_and_a_window(scale):
+    batch, sinks = Batch(SPECULATION[1:]), torch.linspace(-3, 12, 8, device="cuda")
+    batch.q, batch.k = batch.q.round(), batch.k.round()
+    batch.assert_invariant(range(5), COPIES, softmax_scale=scale, sinks=sinks, window_size=(8500, 0))
+
+
+@pytest.mark.parametrize("options", [LATENT | {"heads": 16}, PAIRED], ids=["latent", "paired"])
+def test_latent_parts_are_merged_alike_in_batches_of_any_size(options):
+    Batch([(1, 30_000), (2, 13_000), (1, 5000)], 64, **options).assert_invariant(range(3), COPIES, causal=True)
+
+
+@pytest.mark.parametrize("decodes", [0, 90])
+@pytest.mark.parametrize("chunk", [(1100, 5000), (1100, 7000), (1400, 9000), (4500, 9000)], ids=str)
+def test_a_chunk_that_fills_the_gpu_gets_the_same_bits_in_a_batch(chunk, decodes):
+    batch = Batch([chunk, (200, 900), *[(1, 16_000)] * decodes], heads=16)
+    batch.assert_invariant([0], (1, 2), causal=True)
+
+
+def test_outputs_without_an_lse_get_the_same_bits_in_any_batch():
+    batch = Batch([(32, 17_000)] * 70)
+    q, places = batch.q.unflatten(0, (70, -1)), [batch.arguments[name] for name in ("cache_seqlens", "block_table")]
+
+    def first_of(count):
+        own = {"cache_seqlens": places[0][:count], "block_table": places[1][:count]}
+        return attention(q[:count], batch.k, batch.v, **own, batch_invariant=True)[0]
+
+    right, _, size = exact(*batch.sequence(0))
+    assert ((first_of(1) - right[0]).abs() <= 1.5 * torch.finfo(q.dtype).eps * size[0]).all()
+    assert all(torch.equal(first_of(count), first_of(1)) for count in (12, 30, 70))
 
 
 @both_dtypes

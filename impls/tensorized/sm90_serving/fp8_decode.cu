@@ -41,20 +41,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) tensorized_fp8_decode(c
   extern __shared__ __align__(1024) char memory[];
   Storage& shared = *reinterpret_cast<Storage*>(memory);
   const int warp = uniform(threadIdx.x / 32);
-  shared.init();
-  start_block(p, shared.schedule, shared.slots, THREADS / 32 - 1);
+  start_block<CONSUMER_WARPS>(p, shared, shared.slots, THREADS / 32 - 1);
 
-  if (warp == 0) {
+  if (warp == CONSUMER_WARPS) {
     schedule_tiles(p, shared.schedule);
-  } else if (warp == 1) {
+  } else if (warp == CONSUMER_WARPS + 1) {
     Ring<1> ring(shared.q_ring);
-    for_each_tile(shared.schedule, [&](const Tile& tile) { list_split_rows(p, tile), load_queries(p, tile, 0, shared.q, ring); });
+    for_each_tile(shared.schedule, [&](const Tile& tile) { load_queries(p, tile, 0, shared.q, ring), list_split_rows(p, tile); });
     wait_for_gathers();
-  } else if (warp == 2) {
+  } else if (warp == CONSUMER_WARPS + 2) {
     load_cache(p, shared.schedule, keys_of(p), shared.k, shared.k_ring, true);
-  } else if (warp == 3) {
+  } else if (warp == CONSUMER_WARPS + 3) {
     load_cache(p, shared.schedule, values_of(p), shared.v, shared.v_ring, false);
   } else {
-    consume(p, shared, warp - 4);
+    consume(p, shared, warp);
   }
 }

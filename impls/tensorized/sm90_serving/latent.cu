@@ -6,7 +6,7 @@
 // Where rows come in multiples of 128, pairs of blocks share those loads too: see cluster.cuh.
 #include "common/products.cuh"
 #include "sm90_serving/loader.cuh"
-#include "sm90_serving/results.cuh"
+#include "sm90_serving/merge.cuh"
 #include "sm90_serving/scheduler.cuh"
 
 constexpr int KEY_PANELS = DIM / PANEL_COLUMNS, Q_REGISTER_PANELS = Q_REGISTER_STEPS / 4;
@@ -19,33 +19,25 @@ DEVICE int first_own_row() { return 64 * cluster_rank(); }
 // LatentVariant.shared_bytes counts the same.
 struct Storage {
   char k[K_STAGES][KEY_PANELS][KV_PANEL_BYTES];
-  char q[KEY_PANELS - Q_REGISTER_PANELS][Q_PANEL_BYTES];
-  char weights[WEIGHT_STAGES][Q_PANEL_BYTES];
+  char q[Q_REGISTER_PANELS][Q_PANEL_BYTES];  // on their way to registers, so the next tile's can be loaded ahead
+  char q_rest[KEY_PANELS - Q_REGISTER_PANELS][Q_PANEL_BYTES];
+  char weights[Q_PANEL_BYTES];       // the stages lie side by side in each row
   float factors[WEIGHT_STAGES][64];  // what the output so far must be multiplied by, before the block is added
   float2 sums[WEIGHT_STAGES][64];    // each row's maximum and total, beside a tile's last block
   Schedule schedule;
-  RingBarriers<1> q_ring;
+  RingBarriers<1> q_ring, q_rest_ring;
   RingBarriers<K_STAGES> k_ring;
   RingBarriers<WEIGHT_STAGES> weight_ring;
 
   DEVICE void init() {
-    if (threadIdx.x == 192) q_ring.init(4), k_ring.init(8 * CLUSTER), weight_ring.init(8, 4);
+    if (threadIdx.x == 192) q_ring.init(4), q_rest_ring.init(4), k_ring.init(8 * CLUSTER), weight_ring.init(8, 4);
     fence_proxy_async();
   }
 };
-static_assert(sizeof(Storage) <= SHARED_BYTES);
-
-// The columns of Q that stay in registers come straight from global memory, in the layout of a left operand.
-DEVICE void load_query_registers(const Params& p, const Tile& tile, int warp, u32 (&queries)[4 * Q_REGISTER_STEPS]) {
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const i64 offset = tile.row(p, first_own_row() + 16 * warp + thread_row(half)).offset(p.q_strides);
-    const u32* pairs = reinterpret_cast<const u32*>(p.q + offset) + lane() % 4;
-    UNROLL for (int i = half; i < 4 * Q_REGISTER_STEPS; i += 2) queries[i] = __ldg(pairs + i / 2 * 4);
-  }
-}
+static_assert(sizeof(Storage) <= SHARED_BYTES && WEIGHT_STAGES * BLOCK_KEYS <= PANEL_COLUMNS);
 
 DEVICE void compute_weights(const Params& p, Storage& shared, int warp) {
-  Ring<1> q_ring(shared.q_ring);
+  Ring<1> q_ring(shared.q_ring), q_rest_ring(shared.q_rest_ring);
   Ring<K_STAGES> k_ring(shared.k_ring);
   Ring<WEIGHT_STAGES> weight_ring(shared.weight_ring);
   // It has no branch, which would end a run of wgmma instructions.
@@ -58,12 +50,15 @@ DEVICE void compute_weights(const Params& p, Storage& shared, int warp) {
 
   for_each_tile(shared.schedule, [&](const Tile& tile) {
     u32 queries[4 * Q_REGISTER_STEPS];
-    load_query_registers(p, tile, warp, queries);
+    q_ring.wait_until_full();
+    const u32 own_queries = shared_address(shared.q) + 16 * warp * ROW_BYTES;
+    UNROLL for (int step = 0; step < Q_REGISTER_STEPS; ++step) ldmatrix(queries + 4 * step, matrix_address(own_queries, Q_PANEL_BYTES, step));
+    release_after_loads(q_ring);
     const int last_key = uniform(tile.last_key), first_key = last_key - (uniform(tile.blocks) - 1) * BLOCK_KEYS;
     const ScoreSteps steps{p, tile, first_own_row() + 16 * warp};
     Softmax<SCORES> softmax{softmax_scale(p)};
     start_without_maxima(softmax);
-    q_ring.wait_until_full();
+    q_rest_ring.wait_until_full();
 
     NO_UNROLL for (int key = last_key; key >= first_key; key -= BLOCK_KEYS) {
       float scores[SCORES];
@@ -73,7 +68,7 @@ DEVICE void compute_weights(const Params& p, Storage& shared, int warp) {
       const Descriptor keys = Descriptor::at(shared_address(shared.k[k_ring.stage()]));
       UNROLL for (int step = 0; step < DIM / 16; ++step) {
         const Descriptor columns = keys.plus(step / 4 * KV_PANEL_BYTES + step % 4 * 32);
-        const Descriptor rest = Descriptor::at(shared_address(shared.q)).plus((step / 4 - Q_REGISTER_PANELS) * Q_PANEL_BYTES + step % 4 * 32);
+        const Descriptor rest = Descriptor::at(shared_address(shared.q_rest)).plus((step / 4 - Q_REGISTER_PANELS) * Q_PANEL_BYTES + step % 4 * 32);
         if (step < Q_REGISTER_STEPS) Wgmma<BLOCK_KEYS>::mma_nt(scores, queries + 4 * step, columns, step > 0);
         else Wgmma<BLOCK_KEYS>::mma_nt(scores, rest, columns, true);
         // The last block's weights are held back, so that its values reach the tensor cores as these scores leave
@@ -84,6 +79,7 @@ DEVICE void compute_weights(const Params& p, Storage& shared, int warp) {
       k_ring.advance();
       weight_ring.wait_until_empty();
       wgmma_wait<0>(scores);
+      if (key == first_key) q_rest_ring.release();
 
       steps.apply(scores, key);
       u32 weights[SCORES / 2];
@@ -92,13 +88,12 @@ DEVICE void compute_weights(const Params& p, Storage& shared, int warp) {
       raise_overflowed_rows(softmax, scores, weights, factors);
       softmax.accept_block();
 
-      const u32 stage = weight_ring.stage(), rows = shared_address(shared.weights[stage]) + 16 * warp * ROW_BYTES;
-      UNROLL for (int step = 0; step < BLOCK_KEYS / 16; ++step) stmatrix(matrix_address(rows, 0, step), weights + 4 * step);
+      const u32 stage = weight_ring.stage(), rows = shared_address(shared.weights) + 16 * warp * ROW_BYTES;
+      UNROLL for (int step = 0; step < BLOCK_KEYS / 16; ++step) stmatrix(matrix_address(rows, 0, step) ^ stage * 2 * BLOCK_KEYS, weights + 4 * step);
       UNROLL for (int half = 0; half < 2; ++half) shared.factors[stage][16 * warp + thread_row(half)] = factors.of[half];
       __syncwarp();
     }
 
-    q_ring.release();
     UNROLL for (int half = 0; half < 2; ++half)
       shared.sums[weight_ring.stage()][16 * warp + thread_row(half)] = {softmax.row_max[half], quad_sum(softmax.sum[half])};
     __syncwarp();
@@ -122,7 +117,7 @@ DEVICE void compute_output(const Params& p, Storage& shared, int warp) {
       if (__any_sync(ALL_LANES, own.of[0] != 1 || own.of[1] != 1)) {
         UNROLL for (int i = 0; i < HALF_COLUMNS / 2; ++i) output[i] *= own.of[half_of(i)];
       }
-      const Descriptor weights = Descriptor::at(shared_address(shared.weights[weight_ring.stage()]));
+      const Descriptor weights = Descriptor::at(shared_address(shared.weights) + weight_ring.stage() * 2 * BLOCK_KEYS);
       const Descriptor values = Descriptor::at(shared_address(shared.k[k_ring.stage()][first_column / PANEL_COLUMNS]));
       // The fence for the weights stands here, since their writers have no time to spare.
       fence_proxy_async();
@@ -145,7 +140,7 @@ DEVICE void compute_output(const Params& p, Storage& shared, int warp) {
     }
     __syncwarp();
     weight_ring.release();
-    write_rows<HALF_COLUMNS>(p, tile, first_own_row() + first_index, first_column, [&](int i) { return output[i]; }, sums);
+    write_rows<HALF_COLUMNS>(p, tile, first_own_row() + first_index, first_column, output, sums);
   });
   cluster_arrive();
   finish_block<8>(p, shared.schedule, warp);
@@ -153,18 +148,22 @@ DEVICE void compute_output(const Params& p, Storage& shared, int warp) {
   cluster_wait();
 }
 
-DEVICE void load_all_queries(const Params& p, Storage& shared) {
+// A warp loads the panels of Q from FIRST on.
+template <int FIRST, int PANELS>
+DEVICE void load_all_queries(const Params& p, Storage& shared, char (&to)[PANELS][Q_PANEL_BYTES], RingBarriers<1>& barriers) {
   for_each_tile(shared.schedule, [&](const Tile& tile) {
-    list_split_rows(p, tile);
-    // The columns that go to registers can't be loaded before the last tile ends, but they can wait in L2.
-    NO_UNROLL for (int first = 0; first < 64; first += 32) {
-      const char* row = p.q + tile.row(p, first_own_row() + first + fresh_lane()).offset(p.q_strides);
-      UNROLL for (int panel = 0; panel < Q_REGISTER_PANELS; ++panel) prefetch_l2(row + panel * ROW_BYTES);
+    if constexpr (FIRST > 0) {
+      // These columns can't be loaded before the last tile ends, but they can wait in L2.
+      NO_UNROLL for (int first = 0; first < 64; first += 32) {
+        const char* row = p.q + tile.row(p, first_own_row() + first + fresh_lane()).offset(p.q_strides);
+        UNROLL for (int panel = FIRST; panel < KEY_PANELS; ++panel) prefetch_l2(row + panel * ROW_BYTES);
+      }
     }
     // The ring turns once for each tile. This warp has no register to count that in.
-    Ring<1> ring(shared.q_ring);
+    Ring<1> ring(barriers);
     ring.count = &tile - shared.schedule.tiles;
-    load_queries<Q_REGISTER_PANELS>(p, tile, first_own_row(), shared.q, ring);
+    load_queries<FIRST>(p, tile, first_own_row(), to, ring);
+    if constexpr (FIRST > 0) list_split_rows(p, tile);
   });
   wait_for_gathers();
 }
@@ -179,19 +178,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_DIMS tensorized
   extern __shared__ __align__(1024) char memory[];
   Storage& shared = *reinterpret_cast<Storage*>(memory);
   const int warp = uniform(threadIdx.x / 32);
-  shared.init();
-  start_block(p, shared.schedule, shared.q, THREADS / 32 - 2);
+  start_block<12>(p, shared, shared.q, THREADS / 32 - 1);
 
-  if (warp < 4) {
+  if (warp >= 12) {
     shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == 0) schedule_tiles(p, shared.schedule);
-    else if (warp == 1) load_all_queries(p, shared);
-    else if (warp == 2) load_cache(p, shared.schedule, keys_of(p), shared.k, shared.k_ring, true);
+    if (warp == 12) schedule_tiles(p, shared.schedule);
+    else if (warp == 13) load_cache(p, shared.schedule, keys_of(p), shared.k, shared.k_ring, true);
+    else if (warp == 14) load_all_queries<0>(p, shared, shared.q, shared.q_ring);
+    else load_all_queries<Q_REGISTER_PANELS>(p, shared, shared.q_rest, shared.q_rest_ring);
   } else if (warp < 8) {
-    grow_registers<SCORE_REGISTERS>();
-    compute_weights(p, shared, warp - 4);
-  } else {
     grow_registers<CONSUMER_REGISTERS>();
-    compute_output(p, shared, warp - 8);
+    compute_output(p, shared, warp);
+  } else {
+    grow_registers<SCORE_REGISTERS>();
+    compute_weights(p, shared, warp - 8);
   }
 }

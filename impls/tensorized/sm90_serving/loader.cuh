@@ -42,18 +42,18 @@ DEVICE void wait_for_gathers() { asm volatile("cp.async.wait_all;" ::: "memory")
 DEVICE void list_split_rows(const Params& p, const Tile& tile) {
   if (tile.parts == 1 || tile.part || cluster_rank()) return;
   NO_UNROLL for (int index = fresh_lane(); index < tile.split_rows; index += 32)
-    p.split_rows[tile.first_split_row + index] = {tile.row(p, index), tile.slot_of(index), index < tile.rows ? tile.parts : 0};
+    p.split_rows[tile.first_split_row + index] = {tile.row(p, index), tile.slot_of(index), index < tile.rows ? tile.parts : 0, tile.v_descale};
 }
 
-// Fills `to` with rows of the tile, without their first SKIPPED panels.
-template <int SKIPPED = 0, int PANELS, int PANEL_BYTES>
+// Fills `to` with rows of the tile, without their first SKIPPED panels. Its last SPARE panels are left alone.
+template <int SKIPPED = 0, int SPARE = 0, int PANELS, int PANEL_BYTES>
 DEVICE void load_queries(const Params& p, const Tile& tile, int first_index, char (&to)[PANELS][PANEL_BYTES], Ring<1>& ring,
                          int rows = PANEL_BYTES / ROW_BYTES) {
   ring.wait_until_empty();
   NO_UNROLL for (int first = 0; first < rows; first += 32) {
-    const int index = first_index + first + lane();
+    const int index = first_index + first + (LATENT ? fresh_lane() : lane());
     const char* row = index < tile.rows ? p.q + tile.row(p, index).offset(p.q_strides) + SKIPPED * ROW_BYTES : nullptr;
-    gather_rows<PANELS>(shared_address(to) + first * ROW_BYTES, PANEL_BYTES, min(rows, 32), row, 2 * p.head_dim - SKIPPED * ROW_BYTES);
+    gather_rows<PANELS - SPARE>(shared_address(to) + first * ROW_BYTES, PANEL_BYTES, min(rows, 32), row, 2 * p.head_dim - SKIPPED * ROW_BYTES);
   }
   arrive_after_gathers(ring.full());
   ring.advance();
@@ -192,6 +192,7 @@ DEVICE void load_cache(const Params& p, Schedule& schedule, CacheTensor cache, c
                        RingBarriers<STAGES>& barriers, bool asks, int warp = 0) {
   constexpr int PANELS = STAGE_PANELS - SPARE;
   Ring<STAGES> ring(barriers);
+  if (LATENT && p.box_rows) prefetch_map(cache.map);
   for_each_tile(schedule, [&](const Tile& tile) {
     int key = uniform(tile.last_key);
     // Warps that gather every block have no time to wait for the table, so they read it a block ahead.

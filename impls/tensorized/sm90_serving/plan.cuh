@@ -12,9 +12,11 @@
 // tiles that read the same keys stay in step, and all blocks finish together. The other kernels gain nothing by it:
 // their tiles wait for HBM, which some blocks get more of than others.
 //
+// In batch-invariant mode, keys can be split only between the segments of segments.cuh, and there are no stretches.
+//
 // Every block works out the same plan before it starts, one sequence for each thread.
 #pragma once
-#include "sm90_serving/problem.cuh"
+#include "sm90_serving/segments.cuh"
 
 // A sequence's tiles are numbered from 0. The first `early_tiles` have `early_parts` each, and the rest `late_parts`.
 struct alignas(16) SequencePlan {
@@ -22,12 +24,18 @@ struct alignas(16) SequencePlan {
   int batch;
   u32 end_item[2];  // in each queue, its items are those from the previous sequence's end to this one
   u32 items;        // with stretches, these two count stretches and not items
-  int early_tiles, early_parts, late_parts;
+  int early_tiles;
+  short early_parts, late_parts;
   int first_slot, first_split_row;
   float first_cut, stretch;  // in blocks of keys: where its second part starts, and how far apart the later ones do
   bool crowded;              // whether many blocks stream decodes through L2, so that keys don't stay there
+  unsigned char wave_segments, segments;  // as in Segments, if parts are runs of them; or else 1
+  int wave_tiles;
 };
 static_assert(sizeof(SequencePlan) == 64 && sizeof(SplitRow) == 32, "serving.py reserves the workspace by these sizes");
+
+// Whether the batch has a say in how any tile is split.
+constexpr bool GUIDED = !INVARIANT || (TALL_TILES && !LATENT);
 
 DEVICE SequencePlan* plans_of(const Params& p) { return p.plans + blockIdx.x * p.own_plans; }
 
@@ -47,7 +55,7 @@ struct Costs {
   DEVICE Costs(const Params& p, const Sequence& s) {
     const int row_tiles = s.row_tiles(p);
     tiles = row_tiles * p.kv_heads, tile_rows = min(s.rows(p), TILE_ROWS);
-    queue = row_tiles == 1, per_block = queue ? HBM : 1;
+    queue = !TALL_TILES || row_tiles == 1, per_block = queue ? HBM : 1;
     const float first = tile(p, s, 0), last = tile(p, s, row_tiles - 1);
     longest_tile = fmaxf(first, last), all_tiles = tiles * (first + last) / 2;
   }
@@ -62,41 +70,24 @@ struct Costs {
 DEVICE int limit_parts(float parts, float tile, float shortest) { return fmaxf(fminf(fminf(parts, __fdividef(tile, shortest)), 128), 1); }
 
 // The parts for `count` tiles of cost `tile`, when `later` work follows them on the same `blocks`.
-DEVICE int late_parts(const Costs& costs, int count, float tile, float later, u32 blocks) {
+DEVICE int late_parts(const Costs& costs, int segments, int count, float tile, float later, u32 blocks) {
   const float share = __fdividef(count * tile + later, blocks);
   int best = 1;
   float best_time = INF;
   // Parts for a single wave may leave almost half of the blocks idle, so two and three waves are tried too.
   UNROLL for (int waves = 1; waves <= 3; ++waves) {
-    const int parts = limit_parts(__fdividef(1.02f * waves * tile, share), tile, 1.5f + 2 * costs.part());
+    const int parts = parts_of_runs(segments, limit_parts(__fdividef(1.02f * waves * tile, share), tile, 1.5f + 2 * costs.part()));
     const float time = waves * (__fdividef(tile, parts) + (parts > 1 ? 2 * costs.part() : 0));
     if (time < best_time) best = parts, best_time = time;
   }
   return best;
 }
 
-// The same bits in any batch need a split that ignores the batch. serving.py reserves slots by the same limits.
-DEVICE void split_invariantly(SequencePlan& plan, const Params& p, int tiles) {
-  const Sequence& s = plan.sequence;
-  const int rows = max(s.rows(p), 1), keys = s.end_key - s.first_key;
-  // A sequence that fills the GPU by itself splits only the tiles of its last wave, so that they fill it once more.
-  plan.early_tiles = tiles / cluster_count() * cluster_count(), plan.early_parts = 1;
-  const bool fills = rows > 64 && plan.early_tiles;
-  if (!fills) plan.early_tiles = 0;
-  const int to_fill = cluster_count() / max(tiles - plan.early_tiles, 1);
-  const int room = INVARIANT_SLOTS / (rows > 64 ? divide_up(rows, 128) * 128 : rows);
-  const int most = fills ? to_fill : max(room, min(to_fill, 2));
-  // More rows cost more to merge, so their parts are longer. A decode's are so short that their number is mostly rounded down.
-  const int units = fills ? 2 : LATENT ? (rows > 128 ? 4 : rows > 64 ? 2 : 1) : rows > 64 ? 4 : rows > SHORT_ROWS ? 2 : 1;
-  const int wanted = !LATENT && rows <= SHORT_ROWS ? (keys + INVARIANT_KEYS / 4) / INVARIANT_KEYS : divide_up(keys, units * INVARIANT_KEYS);
-  plan.late_parts = max(min(min(wanted, p.invariant_parts), most), 1);
-}
-
 struct PlanScratch {
   Sequence sorted[128];
   u32 sort_keys[128];
   int sorted_owners[128];
-  u64 warp_sums[3][4];
+  u64 warp_sums[4][4];
   uint4 heights, most_work;  // an entry for each warp
 };
 
@@ -138,9 +129,11 @@ DEVICE u32 chunk_blocks(u64 work) {
 }
 
 // Gives thread i the sequence with the i-th most keys among the first `count`, and returns the thread that had it.
-DEVICE int sort_by_length(PlanScratch& scratch, Sequence& sequence, int count) {
+DEVICE int sort_by_length(const Params& p, PlanScratch& scratch, Sequence& sequence, int count) {
+  // A latent batch's segments are few and long, so it is their length that counts.
+  const float keys = __fdividef(sequence.end_key - sequence.first_key, LATENT && INVARIANT ? Segments(p, sequence).count : 1);
   // A positive float orders as its bits do. The low bits make all numbers distinct, and keep equal lengths in order.
-  const u32 own = (__float_as_uint(sequence.seq_q ? sequence.end_key - sequence.first_key : 0) | 127) - threadIdx.x;
+  const u32 own = (__float_as_uint(sequence.seq_q ? keys : 0) | 127) - threadIdx.x;
   scratch.sort_keys[threadIdx.x] = own;
   synchronize_planners();
   int rank = 0;
@@ -163,7 +156,7 @@ struct QueuePlace {
 
 // `count_before` sums its argument over the queue's earlier sequences.
 template <class Sum>
-DEVICE void split_guided(SequencePlan& plan, const Params& p, const Costs& costs, QueuePlace place, Sum count_before) {
+DEVICE void split_guided(SequencePlan& plan, const Params& p, const Costs& costs, const Segments& segments, QueuePlace place, Sum count_before) {
   const Sequence& s = plan.sequence;
   const u32 blocks = place.blocks, work_after = place.work - place.work_before - u32(ceilf(costs.all_tiles));
   // It is better to finish a little late than to pay for a split. But a decode slows down when the chunks end and all
@@ -171,6 +164,9 @@ DEVICE void split_guided(SequencePlan& plan, const Params& p, const Costs& costs
   const float slack = place.mixed && costs.tile_rows <= SHORT_ROWS ? 0.5f : 1;
   const float deadline = __fdividef(1.03f * place.work, blocks) * slack + 2 * costs.part();
   plan.early_parts = limit_parts(ceilf(__fdividef(costs.longest_tile, deadline)), costs.longest_tile, 1.5f + costs.part());
+  // Every tile can be cut in this many. The deadline comes first, so the parts are rounded up.
+  const int any_tile = segments.wave_tiles ? segments.wave_count : segments.count;
+  if constexpr (INVARIANT) plan.early_parts = parts_of_runs(any_tile, 2 * plan.early_parts - 1);
   const float item = __fdividef(costs.longest_tile, plan.early_parts);
   const u32 wanted = costs.tiles * plan.early_parts, before = count_before(wanted);
 
@@ -181,7 +177,9 @@ DEVICE void split_guided(SequencePlan& plan, const Params& p, const Costs& costs
   plan.early_tiles = max(in_known_waves, wanted / blocks * blocks) / plan.early_parts;
 
   const int late_row_tile = max(s.row_tiles(p) - 1 - plan.early_tiles / p.kv_heads, 0);
-  plan.late_parts = late_parts(costs, costs.tiles - plan.early_tiles, costs.tile(p, s, late_row_tile), work_after, blocks);
+  // A crowded plan takes the tiles in another order, so its late ones are not the last wave's.
+  const int late_segments = plan.early_tiles >= segments.wave_tiles && !plan.crowded ? segments.count : any_tile;
+  plan.late_parts = late_parts(costs, late_segments, costs.tiles - plan.early_tiles, costs.tile(p, s, late_row_tile), work_after, blocks);
 }
 
 // One bit for each number of row tiles that occurs. The top one is for tiles that differ in length, or are too many.
@@ -191,7 +189,7 @@ DEVICE u32 height_bit(const Params& p, const Sequence& s) { return s.seq_q ? 1u 
 DEVICE u32 stretch_width(const Params& p, const PlanScratch& scratch, u32 all_work) {
   const uint4 bits = scratch.heights, most = scratch.most_work;
   const u32 heights = bits.x | bits.y | bits.z | bits.w, width = (__ffs(heights) - 1) * p.kv_heads;
-  if (!LATENT || p.invariant_parts || __popc(heights) != 1 || heights >> 31) return 0;
+  if (!LATENT || INVARIANT || __popc(heights) != 1 || heights >> 31) return 0;
   // Equally long tiles that come in whole waves need no cuts.
   const float waves = ceilf(__fdividef(float(p.batch) * width - 0.5f, cluster_count()));
   if (waves > 1 && waves * cluster_count() * max(max(most.x, most.y), max(most.z, most.w)) < 1.04f * width * all_work) return 0;
@@ -215,6 +213,12 @@ DEVICE u32 split_at_stretches(SequencePlan& plan, const Costs& costs, u32 before
   return last;
 }
 
+// How many parts the sequence's split tiles have together.
+DEVICE u32 split_parts(const SequencePlan& plan, const Costs& costs) {
+  const auto of = [](int tiles, int parts) { return parts > 1 ? tiles * parts : 0; };
+  return of(plan.early_tiles, plan.early_parts) + of(costs.tiles - plan.early_tiles, plan.late_parts);
+}
+
 // The first warpgroup calls this. Each thread shows its plans to `start`.
 template <class Start>
 DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scratch, Start start) {
@@ -231,9 +235,9 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
     (&scratch.heights.x)[threadIdx.x / 32] = __reduce_or_sync(ALL_LANES, heights);
     (&scratch.most_work.x)[threadIdx.x / 32] = __reduce_max_sync(ALL_LANES, most_work);
   }
-  PrefixSum all_work, work, early_items, slots, items;
-  all_work.add(own_work, scratch.warp_sums[1]);
-  const u32 first_blocks = chunk_blocks(all_work.total);
+  PrefixSum all_work, work, early_items, optional_slots, slots, items;
+  if constexpr (TALL_TILES || !INVARIANT) all_work.add(own_work, scratch.warp_sums[1]);
+  const u32 first_blocks = TALL_TILES ? chunk_blocks(all_work.total) : 0;
   // Even a block's first item is drawn. Every item then belongs to a running block, so the merge can safely wait for it.
   const int first_queue = cluster_index() >= first_blocks;
   u32 first_item = threadIdx.x == 0 ? draw_item(p, first_queue) : 0;
@@ -244,36 +248,42 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
   NO_UNROLL for (int first = 0; first < p.batch; first += 128) {
     SequencePlan plan{sequence_at(first + threadIdx.x)};
     Sequence& s = plan.sequence;
-    plan.batch = first + (p.batch > 1 && !width ? sort_by_length(scratch, s, min(p.batch - first, 128)) : threadIdx.x);
+    plan.batch = first + (p.batch > 1 && !width ? sort_by_length(p, scratch, s, min(p.batch - first, 128)) : threadIdx.x);
     const Costs costs(p, s);
     const int queue = width ? first_queue : costs.queue;
     const u32 queue_work = of_queue(queue, all_work.total);
-    const u32 work_before = of_queue(queue, work.add(work_of(costs), scratch.warp_sums[0]));
+    const u32 work_before = GUIDED ? of_queue(queue, work.add(work_of(costs), scratch.warp_sums[0])) : 0;
+    const Segments segments = INVARIANT ? Segments(p, s) : Segments();
+    // A latent sequence's last wave is always split, so its tiles must keep their order.
+    plan.crowded = mixed && 4 * first_blocks <= 3 * cluster_count() && !(LATENT && segments.wave_tiles && segments.count > 1);
     u32 last_stretch = 0;
     if (width) {
       last_stretch = split_at_stretches(plan, costs, work_before, queue_work, width);
-    } else if (p.invariant_parts) {
-      split_invariantly(plan, p, costs.tiles);
-    } else {
+    } else if constexpr (GUIDED) {
       const u32 blocks = max(queue ? cluster_count() - first_blocks : first_blocks, 1);
       const auto count_before = [&](u32 wanted) { return of_queue(queue, early_items.add(in_queue(queue, wanted), scratch.warp_sums[2])); };
-      split_guided(plan, p, costs, {blocks, queue_work, work_before, mixed}, count_before);
+      split_guided(plan, p, costs, segments, {blocks, queue_work, work_before, mixed}, count_before);
+      // Segments that can't be summed in a block need their slots, so the others must keep to their own share.
+      const u32 wanted = segments.summed ? split_parts(plan, costs) * costs.tile_rows : 0;
+      if (INVARIANT && wanted + optional_slots.add(wanted, scratch.warp_sums[3]) > p.slot_count) plan.early_parts = plan.late_parts = 1;
+    }
+    if constexpr (INVARIANT) {
+      if (!segments.summed) plan.early_tiles = segments.wave_tiles, plan.early_parts = 1, plan.late_parts = segments.count;
+      plan.wave_tiles = segments.wave_tiles, plan.wave_segments = segments.wave_count, plan.segments = segments.summed ? segments.count : 1;
     }
 
-    // This changes the order of the tiles, and so which of them are late. An invariant split must not depend on it.
-    plan.crowded = mixed && 4 * first_blocks <= 3 * cluster_count() && !(p.invariant_parts && plan.early_tiles && plan.late_parts > 1);
 
-    const int early_split = plan.early_parts > 1 ? plan.early_tiles : 0;
-    const int late_split = plan.late_parts > 1 ? costs.tiles - plan.early_tiles : 0;
-    u32 parts = early_split * plan.early_parts + late_split * plan.late_parts;
-    const u64 own_slots = pair_of(parts * costs.tile_rows, (early_split + late_split) * costs.tile_rows);
+    u32 parts = split_parts(plan, costs);
+    const int split_tiles = (plan.early_parts > 1 ? plan.early_tiles : 0) + (plan.late_parts > 1 ? costs.tiles - plan.early_tiles : 0);
+    const u64 own_slots = pair_of(parts * costs.tile_rows, split_tiles * costs.tile_rows);
     if (CLUSTER > 1 && uniform(threadIdx.x + first) == 0) first_item = schedule.draws.of_first_block(first_item);
     if (threadIdx.x == 0) schedule.first_queue = first_queue, schedule.first_item = first_item, schedule.width = width;
     const u64 first_slots = slots.add(own_slots, scratch.warp_sums[1]), end_slots = first_slots + own_slots;
     plan.first_slot = u32(first_slots), plan.first_split_row = first_slots >> 32;
     // Sequences for which no slots are left stay whole.
-    if (u32(end_slots) > p.slot_count) plan.early_parts = plan.late_parts = 1, parts = 0;
+    if (!INVARIANT && u32(end_slots) > p.slot_count) plan.early_parts = plan.late_parts = 1, parts = 0;
     if (parts) atomicMax(&schedule.all_split_rows, int(end_slots >> 32)), atomicAdd(&schedule.all_parts, CLUSTER * parts);
+    if (INVARIANT && parts) atomicMax(&schedule.most_parts, max(int(plan.early_parts), int(plan.late_parts)));
 
     u64 end_items;
     if (width) {

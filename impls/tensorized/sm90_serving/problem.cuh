@@ -17,6 +17,14 @@ constexpr int SHORT_ROWS = 16;
 
 DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// An arrival doesn't wait for the warp's loads from shared memory, so without the fence a copy can overtake them.
+template <class AnyRing>
+DEVICE void release_after_loads(AnyRing& ring) {
+  fence_proxy_async();
+  __syncwarp();
+  ring.release();
+}
+
 struct SequencePlan;
 struct SplitRow;
 
@@ -31,7 +39,8 @@ struct Params {
   SequencePlan* plans;
   SplitRow* split_rows;
   float* slots;
-  u32* counters;  // see Counter
+  float4* stacks;  // see segment_sum.cuh
+  u32* counters;   // see Counter
   Strides q_strides, k_strides, v_strides, out_strides;
   int batch, heads, kv_heads, group, head_dim, value_dim;
   int seq_q;        // of all sequences together, if they are packed
@@ -43,10 +52,9 @@ struct Params {
   int box_rows;                               // how many keys one TMA copy takes; 0 if the pages don't suit TMA
   int appended;                               // keys in the cache that cache_seqlens doesn't count yet
   int section_keys;                           // how many keys, over all heads, fit in L2 together
-  int short_tiles;                            // whether tiles of up to SHORT_ROWS rows go to short_tile.cuh
   int own_plans;                              // how far apart the blocks' copies of `plans` are; 0 if they share one
-  int slot_count;
-  int invariant_parts;  // if not 0, each sequence is split by its own lengths alone, into at most this many parts
+  int slot_count;       // for the splits that the plan is free to leave out
+  int most_segments;    // of a tile, if INVARIANT
   float scale;          // for softcap, the factor inside tanh; otherwise in log2 units
   float cap;            // in log2 units
   Divider by_group, by_page_size;
@@ -79,7 +87,7 @@ struct alignas(16) Sequence {
 
   DEVICE int diagonal() const { return end_key - seq_q; }
   DEVICE int rows(const Params& p) const { return seq_q * p.group; }
-  DEVICE int row_tiles(const Params& p) const { return divide_up(rows(p), TILE_ROWS); }
+  DEVICE int row_tiles(const Params& p) const { return TALL_TILES ? divide_up(rows(p), TILE_ROWS) : seq_q > 0; }
 
   // The blocks of keys that any row of a tile sees.
   DEVICE BlockRange blocks(const Params& p, int row_tile) const {
@@ -102,6 +110,7 @@ struct Row {
 struct alignas(16) SplitRow {
   Row row;
   int first_slot, parts;  // no parts: there is no such row
+  float v_descale;
 };
 
 // One item of work: up to TILE_ROWS rows of one KV head, and one part of their keys. The last block is taken first.
@@ -115,8 +124,10 @@ struct alignas(16) Tile {
   int part, parts;
   int first_slot, first_split_row, split_rows;
   float scale, v_descale;
+  u32 segment_step, segment_start;  // see for_each_segment; no step: the part is one segment
   bool streams;  // whether all tiles that read its keys do so at about the same time
 
+  DEVICE bool is_segmented() const { return INVARIANT && uniform(segment_step); }
   DEVICE int slot_of(int index) const { return first_slot + index * parts + part; }
 
   // Rows past the end stand for the last one.
@@ -141,6 +152,7 @@ struct Schedule {
   u32 first_item;
   u32 width;                      // the tiles of each sequence, if the batch is cut into stretches; or else 0
   int all_parts, all_split_rows;  // over all tiles that are split
+  int most_parts;                 // of any tile, if INVARIANT
   bool rehearses;                 // see finish_block
   int own_parts;                  // how many of those parts this block took
 

@@ -29,30 +29,48 @@ DEVICE u32 place_part(Tile& tile, const Params& p, const SequencePlan& plan, u32
 
 // Tiles are numbered by sections of heads whose keys and values fit in L2, and within a section from the last rows
 // to the first, which under a causal mask is longest first. The last section takes the remaining heads too.
-DEVICE void place_rows(Tile& tile, const Params& p, const SequencePlan& plan, u32 number) {
+// A crowded plan takes one head at a time. Returns the number that the tile has in any other.
+DEVICE u32 place_rows(Tile& tile, const Params& p, const SequencePlan& plan, u32 number) {
   const Sequence& s = plan.sequence;
   const u32 row_tiles = s.row_tiles(p), heads = p.kv_heads;
   tile.kv_head = number, tile.first_row = 0, tile.rows = s.rows(p);
-  if (row_tiles == 1) return;
-  const u32 section = plan.crowded ? 1 : clamp(u32(p.section_keys) / max(s.end_key - s.first_key, 1), 1, heads);
-  const u32 first_head = min(number / (section * row_tiles), heads / section - 1) * section;
-  const u32 width = heads - first_head < 2 * section ? heads - first_head : section;
-  number -= first_head * row_tiles;
-  tile.kv_head = first_head + number % width;
-  tile.first_row = (row_tiles - 1 - number / width) * TILE_ROWS;
+  if (!TALL_TILES || row_tiles == 1) return number;
+  const u32 section = clamp(u32(p.section_keys) / max(s.end_key - s.first_key, 1), 1, heads);
+  const u32 place = number / row_tiles, first_head = min(place / section, heads / section - 1) * section;
+  const u32 width = heads - first_head < 2 * section ? heads - first_head : section, in_section = number - first_head * row_tiles;
+  const u32 from_last = plan.crowded ? number - place * row_tiles : in_section / width;
+  tile.kv_head = plan.crowded ? place : first_head + in_section - from_last * width;
+  tile.first_row = (row_tiles - 1 - from_last) * TILE_ROWS;
   tile.rows = min(s.rows(p) - tile.first_row, TILE_ROWS);
+  return first_head * (row_tiles - 1) + from_last * width + tile.kv_head;
+}
+
+// The part is a run of the tile's `segments`, which are counted from the last key.
+DEVICE BlockRange place_run(Tile& tile, BlockRange all, u32 segments) {
+  const u32 run = run_length(segments, tile.parts), first = tile.part * run;
+  const u32 step = (all.count * MOST_SEGMENTS + segments - 1) / segments;
+  const int before = first * step / MOST_SEGMENTS, end = min(first + run, segments) * step / MOST_SEGMENTS;
+  tile.segment_step = step, tile.segment_start = first * step % MOST_SEGMENTS;
+  return {all.first + all.count - end, end - before};
+}
+
+// The part is one of equally long ones, or lies in one stretch.
+DEVICE BlockRange place_share(const Tile& tile, const SequencePlan& plan, BlockRange all) {
+  const u32 each = u32(all.count) / tile.parts, longer = all.count - each * tile.parts;
+  const auto start_of = [&](int part) -> int {
+    if (!LATENT || INVARIANT || !plan.stretch || part == 0 || part == tile.parts) return part * each + min(u32(part), longer);
+    return clamp(int(fmaf(part - 1, plan.stretch, plan.first_cut)), 0, all.count);
+  };
+  return {all.first + start_of(tile.part), start_of(tile.part + 1) - start_of(tile.part)};
 }
 
 // A part without keys still gets one block, wholly masked.
-DEVICE void place_keys(Tile& tile, const Params& p, const SequencePlan& plan) {
+DEVICE void place_keys(Tile& tile, const Params& p, const SequencePlan& plan, u32 number) {
   const Sequence& s = plan.sequence;
   const BlockRange all = s.blocks(p, u32(tile.first_row) / TILE_ROWS);
-  const u32 each = u32(all.count) / tile.parts, longer = all.count - each * tile.parts;
-  const auto start_of = [&](int part) -> int {
-    if (!LATENT || !plan.stretch || part == 0 || part == tile.parts) return part * each + min(u32(part), longer);
-    return clamp(int(fmaf(part - 1, plan.stretch, plan.first_cut)), 0, all.count);
-  };
-  const int first = all.first + start_of(tile.part), count = start_of(tile.part + 1) - start_of(tile.part);
+  const u32 segments = !INVARIANT || !GUIDED ? 1 : number < plan.wave_tiles ? plan.wave_segments : plan.segments;
+  if constexpr (INVARIANT) tile.segment_step = 0;
+  const auto [first, count] = segments > 1 ? place_run(tile, all, segments) : place_share(tile, plan, all);
   tile.blocks = max(count, 1);
   tile.last_key = count ? (first + count - 1) * BLOCK_KEYS : 0;
   tile.first_key = s.first_key;
@@ -73,15 +91,20 @@ DEVICE void describe(Tile& tile, const Params& p, const SequencePlan& plan, int 
   const int batch = plan.batch;
   tile.streams = queue || plan.crowded || (LATENT && (item.width > 1 || plan.sequence.row_tiles(p) <= 4));
   tile.batch = batch, tile.start_q = plan.sequence.start_q, tile.diagonal = plan.sequence.diagonal();
-  place_rows(tile, p, plan, place_part(tile, p, plan, item.index_in(plan, queue) * item.width + item.sibling));
-  place_keys(tile, p, plan);
+  const u32 number = place_part(tile, p, plan, item.index_in(plan, queue) * item.width + item.sibling);
+  place_keys(tile, p, plan, place_rows(tile, p, plan, number));
   if constexpr (DESCALED) {
     const auto descale = [&](const float* factors) { return factors ? factors[i64(batch) * p.kv_heads + tile.kv_head] : 1; };
     tile.scale = p.scale * descale(p.k_descale), tile.v_descale = descale(p.v_descale);
   }
 }
 
+// Every thread of the block calls one of these two, once.
+DEVICE void wait_for_plan() { asm volatile("bar.sync 0, %0;" ::"n"(THREADS) : "memory"); }
+DEVICE void skip_plan() { asm volatile("bar.arrive 0, %0;" ::"n"(THREADS) : "memory"); }
+
 DEVICE void schedule_tiles(const Params& p, Schedule& schedule) {
+  wait_for_plan();
   Ring<Schedule::STAGES> ring(schedule.ring);
   const auto wait_until_wanted = [&] {
     if (lane() == 0) schedule.own_parts += schedule.tiles[ring.stage()].parts > 1;
@@ -116,21 +139,11 @@ DEVICE void schedule_tiles(const Params& p, Schedule& schedule) {
   if (lane() == 0) schedule.tiles[ring.stage()].blocks = 0, barrier_arrive(ring.full());
 }
 
-// All threads of the block call this first. It ends with a barrier, so the kernel's other barriers are ready too.
-// The plan borrows `unused`, a buffer that TMA never writes.
-template <class Buffer>
-DEVICE void start_block(const Params& p, Schedule& schedule, Buffer& unused, int reader_warps) {
-  static_assert(sizeof(unused) >= sizeof(PlanScratch));
-  const int warp = uniform(threadIdx.x / 32);
-  if (threadIdx.x == 0) schedule.all_parts = schedule.all_split_rows = schedule.tiles[0].blocks = 0, schedule.first_batch = p.batch;
-  if (threadIdx.x == 128) schedule.init(reader_warps);
+// The first warpgroup makes the plan, and hands on the first tile straight from a planner's registers.
+DEVICE void plan_first_tile(const Params& p, Schedule& schedule, PlanScratch& scratch) {
+  if (threadIdx.x == 0) schedule.most_parts = schedule.all_parts = schedule.all_split_rows = schedule.tiles[0].blocks = 0, schedule.first_batch = p.batch;
   cluster_arrive();
-  if (threadIdx.x == 160) prefetch_l2(p.counters);
-  // The block table travels to L2 while the plan is made.
-  const i64 entry = 32 * (i64(threadIdx.x % 64) * gridDim.x + blockIdx.x);
-  if (warp / 2 == 3 && entry < i64(p.batch) * p.table_width) prefetch_l2(p.block_table + entry);
-  // The first tile is described straight from a planner's registers.
-  const auto start = [&](const SequencePlan& plan, int queue, u32 width) {
+  plan_sequences(p, schedule, scratch, [&](const SequencePlan& plan, int queue, u32 width) {
     const Item item(schedule.first_item, width);
     const bool has_it = plan.sequence.seq_q && item.index_in(plan, queue) < plan.items && (width || (plan.sequence.row_tiles(p) == 1) == queue);
     if constexpr (LATENT) {
@@ -139,9 +152,29 @@ DEVICE void start_block(const Params& p, Schedule& schedule, Buffer& unused, int
       synchronize_planners();
     }
     if (has_it && (!LATENT || schedule.first_batch == plan.batch)) describe(schedule.tiles[0], p, plan, queue, item);
-  };
-  if (warp < 4) plan_sequences(p, schedule, reinterpret_cast<PlanScratch&>(unused), start);
-  else prefetch_cache(p, warp - 4), cluster_wait();
-  __syncthreads();
+  });
+  wait_for_plan();
   if (threadIdx.x == 0 && schedule.tiles[0].blocks) barrier_arrive(Ring(schedule.ring).full());
+}
+
+// All threads of the block call this first. Only the planners stay until the plan is made: the other warps go on to
+// wait for the first tile, so that their instructions have arrived when it does. Warp SCHEDULER must schedule_tiles.
+// The plan borrows `unused`, a buffer that TMA never writes.
+template <int SCHEDULER, class Storage, class Buffer>
+DEVICE void start_block(const Params& p, Storage& shared, Buffer& unused, int reader_warps) {
+  static_assert(sizeof(unused) >= sizeof(PlanScratch));
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp < 4) return plan_first_tile(p, shared.schedule, reinterpret_cast<PlanScratch&>(unused));
+
+  if (threadIdx.x == 160) prefetch_l2(p.counters);
+  // The block table travels to L2 while the plan is made.
+  const i64 entry = 32 * (i64(threadIdx.x % 64) * gridDim.x + blockIdx.x);
+  if (warp / 2 == 3 && entry < i64(p.batch) * p.table_width) prefetch_l2(p.block_table + entry);
+  if (threadIdx.x == 128) shared.schedule.init(reader_warps);
+  shared.init();
+  cluster_arrive();
+  cluster_wait();
+  if constexpr (CLUSTER == 1) asm volatile("bar.sync 5, %0;" ::"n"(THREADS - 128) : "memory");
+  if (warp != SCHEDULER) skip_plan();
+  prefetch_cache(p, warp - 4);
 }

@@ -7,20 +7,20 @@
 #include "common/products.cuh"
 #include "sm90_serving/dequantize.cuh"
 #include "sm90_serving/loader.cuh"
-#include "sm90_serving/results.cuh"
+#include "sm90_serving/merge.cuh"
 #include "sm90_serving/scheduler.cuh"
+#include "sm90_serving/segment_sum.cuh"
 #include "sm90_serving/short_tile.cuh"
 
 constexpr int KEY_PANELS = DIM / PANEL_COLUMNS, VALUE_PANELS = VALUE_DIM / PANEL_COLUMNS;
 constexpr int CONSUMER_WARPS = 4 * WARPGROUPS;
 
-DEVICE bool is_short(const Params& p, const Tile& tile) {
-  return !FP8_CACHE && KEY_WARPS == CONSUMER_WARPS && p.short_tiles && uniform(tile.rows) <= SHORT_ROWS;
-}
+static_assert(!SHORT_TILES || (!FP8_CACHE && KEY_WARPS == CONSUMER_WARPS));
+DEVICE bool is_short(const Tile& tile) { return SHORT_TILES && (!TALL_TILES || uniform(tile.split_rows) <= SHORT_ROWS); }
 
 // ServingVariant.shared_bytes counts the same.
 struct Storage {
-  char q[WARPGROUPS][KEY_PANELS][Q_PANEL_BYTES];
+  char q[WARPGROUPS][KEY_PANELS + STACK_PANELS][Q_PANEL_BYTES];  // once Q is in registers, SegmentStack takes all panels
 #if FP8_CACHE
   char raw_k[RAW_STAGES][(KEY_PANELS + 1) / 2][KV_PANEL_BYTES];
   char raw_v[RAW_STAGES][(VALUE_PANELS + 1) / 2][KV_PANEL_BYTES];
@@ -54,6 +54,7 @@ static_assert(sizeof(Storage) <= SHARED_BYTES);
 
 struct Consumer {
   static constexpr bool Q_ALL_IN_REGISTERS = Q_REGISTER_STEPS == DIM / 16;
+  using Stack = SegmentStack<Q_ALL_IN_REGISTERS ? KEY_PANELS + STACK_PANELS : 0>;
 
   const Params& p;
   Storage& shared;
@@ -72,7 +73,7 @@ struct Consumer {
 
   DEVICE void run() {
     for_each_tile(shared.schedule, [&](const Tile& tile) {
-      if (is_short(p, tile)) return attend_short(tile);
+      if (is_short(tile)) return attend_short(tile);
       paired = WARPGROUPS == 2 && uniform(tile.rows) > 64;
       if (paired || warp < 4) return attend(tile);
       k_ring.count = (k_ring.count + uniform(tile.blocks)) % (2 * K_STAGES);
@@ -92,26 +93,34 @@ struct Consumer {
   }
 
   DEVICE void attend(const Tile& tile) {
-    const int last_key = uniform(tile.last_key), blocks = uniform(tile.blocks);
-    const int first_key = last_key - (blocks - 1) * BLOCK_KEYS;
     const ScoreSteps steps{p, tile, 16 * warp};
+    q_ring.wait_until_full();
+    qk.use_queries(shared.q[warp / 4], warp % 4);
+    Stack stack{p, shared.q[warp / 4][0]};
+    for_each_segment(tile, [&](u32 index, int last_key, int blocks, bool last) {
+      attend_segment(steps, last_key, blocks, last);
+      end_segment(tile, stack, index, last);
+    });
+  }
+
+  DEVICE void attend_segment(const ScoreSteps& steps, int last_key, int blocks, bool ends_tile) {
+    const int first_key = last_key - (blocks - 1) * BLOCK_KEYS;
     const auto take_scores = [&](int key) {
       release(k_ring);
-      if (!Q_ALL_IN_REGISTERS && key == first_key) q_ring.release();
+      if (!Q_ALL_IN_REGISTERS && ends_tile && key == first_key) q_ring.release();
       steps.apply(scores, key);
     };
 
     // The first block sets the row maxima. A consumer that sat out the last tile is far ahead of the rings, and would
     // misread their phases, so it waits for its turn first.
-    q_ring.wait_until_full();
-    qk.use_queries(shared.q[warp / 4], warp % 4);
     take_turn();
     k_ring.wait_until_full();
     wgmma_fence();
     qk.start(scores, shared, k_ring.stage());
     pass_turn();
     wgmma_wait<0>(scores);
-    if constexpr (Q_ALL_IN_REGISTERS) q_ring.release();
+    // Between segments, the sums borrow the queries' buffer.
+    if (Q_ALL_IN_REGISTERS && !steps.tile.is_segmented()) q_ring.release();
     take_scores(last_key);
     start_softmax(softmax, scores, weights);
 
@@ -133,7 +142,6 @@ struct Consumer {
     start_values(blocks > 1);
     wgmma_wait<0>(pv.values);
     release(v_ring);
-    write_results(tile);
   }
 
   DEVICE void take_turn() const { if (paired) pingpong.wait(); }
@@ -157,7 +165,12 @@ struct Consumer {
     // The product with V still reads the last weights, so the first new ones wait in other registers.
     u32 early[EARLY_EXPS ? EARLY_EXPS / 2 : 1];
     softmax.exp_block<0, EARLY_EXPS>(scores, early);
-    if constexpr (EARLY_EXPS > 0) fence_registers(early), v_ring.stop_reordering();
+    if constexpr (EARLY_EXPS > 0) {
+      fence_registers(early);
+      // Here ptxas would put off the exponentials, unless the wait depends on them. latest_largest is never 0.
+      if constexpr (INVARIANT && !VECTOR_SUM) barrier_wait(v_ring.full(), v_ring.lap() ^ !softmax.latest_largest);
+      else v_ring.stop_reordering();
+    }
     wgmma_wait<0>(pv.values);
     release(v_ring);
     UNROLL for (int i = 0; i < EARLY_EXPS / 2; ++i) weights[i] = copied(early[i]);
@@ -168,27 +181,32 @@ struct Consumer {
     softmax.accept_block();
   }
 
-  DEVICE void write_results(const Tile& tile) const {
+  DEVICE void end_segment(const Tile& tile, Stack& stack, u32 segment, bool last) {
     RowSums sums[2];
     UNROLL for (int half = 0; half < 2; ++half) {
       const float vector_sum = VECTOR_SUM ? quad_sum(softmax.sum[half]) : 0;
       sums[half] = {softmax.row_max[half], ROW_SUM ? pv.row_sum(half) : vector_sum, vector_sum};
     }
-    write_rows<VALUE_DIM>(p, tile, 16 * warp, 0, [&](int i) { return pv.output(i); }, sums);
+    float output[VALUE_DIM / 2];
+    UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) output[i] = pv.output(i);
+    if (INVARIANT && 16 * warp < uniform(tile.rows)) stack.add(segment, last, output, sums);
+    if (Q_ALL_IN_REGISTERS && last && tile.is_segmented()) release_after_loads(q_ring);
+    if (last) write_rows<VALUE_DIM>(p, tile, 16 * warp, 0, output, sums);
+    if constexpr (INVARIANT) discard_registers(pv.values);
   }
 };
 
 DEVICE void load_all_queries(const Params& p, Storage& shared) {
   u32 laps = 0;  // a bit for each consumer's ring
   for_each_tile(shared.schedule, [&](const Tile& tile) {
-    list_split_rows(p, tile);
     // Each consumer gets its own copy of a short tile's rows.
-    const bool shares = is_short(p, tile);
+    const bool shares = is_short(tile);
     NO_UNROLL for (int consumer = 0; consumer < (shares || tile.rows > 64 ? WARPGROUPS : 1); ++consumer) {
       Ring<1> ring(shared.q_ring[consumer]);
       ring.count = laps >> consumer & 1, laps ^= 1 << consumer;
-      load_queries(p, tile, shares ? 0 : 64 * consumer, shared.q[consumer], ring, shares ? SHORT_ROWS : 64);
+      load_queries<0, STACK_PANELS>(p, tile, shares ? 0 : 64 * consumer, shared.q[consumer], ring, shares ? SHORT_ROWS : 64);
     }
+    list_split_rows(p, tile);
   });
   wait_for_gathers();
 }
@@ -225,20 +243,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) tensorized_serving(cons
   extern __shared__ __align__(1024) char memory[];
   Storage& shared = *reinterpret_cast<Storage*>(memory);
   const int warp = uniform(threadIdx.x / 32);
-  if (warp >= 4) shared.init();
-  start_block(p, shared.schedule, shared.q, 1 + 2 * GATHER_WARPS + CONSUMER_WARPS + 4 * FP8_CACHE);
+  start_block<CONSUMER_WARPS>(p, shared, shared.q, 1 + 2 * GATHER_WARPS + CONSUMER_WARPS + 4 * FP8_CACHE);
 
-  constexpr int PRODUCER_WARPS = GATHER_WARPS > 1 ? 8 : 4;
-  if (warp < PRODUCER_WARPS) {
+  // In this order the consumers' code comes first, within the 64 KB that a launch brings to L2.
+  if (warp >= CONSUMER_WARPS && (!FP8_CACHE || warp < CONSUMER_WARPS + 4)) {
     shrink_registers<PRODUCER_REGISTERS>();
-    produce(p, shared, warp);
+    produce(p, shared, warp - CONSUMER_WARPS);
 #if FP8_CACHE
-  } else if (warp >= 4 + CONSUMER_WARPS) {
+  } else if (warp >= CONSUMER_WARPS) {
     shrink_registers<DEQUANTIZER_REGISTERS>();
     dequantize(shared);
 #endif
   } else {
     grow_registers<CONSUMER_REGISTERS>();
-    Consumer{p, shared, warp - PRODUCER_WARPS}.run();
+    Consumer{p, shared, warp}.run();
   }
 }

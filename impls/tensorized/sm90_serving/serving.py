@@ -12,13 +12,16 @@ from attnbench.impls.tensorized.runtime.params import divider
 from attnbench.impls.tensorized.runtime.tensor_map import TensorMap
 from attnbench.impls.tensorized.sm90_forward.forward import SECTION_BYTES
 from attnbench.impls.tensorized.sm90_serving.variant import (
-    INVARIANT_SLOTS,
+    LATENT_SLOTS,
+    LEAST_SEGMENT_KEYS,
+    MOST_SEGMENTS,
+    SHORT_ROWS,
+    LatentVariant,
     ServingVariant,
     choose_tilings,
     specialise,
 )
 
-_MOST_INVARIANT_PARTS = 32
 _MOST_OWN_PLANS = 1024
 _PLAN_BYTES, _SPLIT_ROW_BYTES = 64, 32  # SequencePlan in plan.cuh, and SplitRow in problem.cuh
 _LEAST_BOX_ROWS = 8
@@ -51,18 +54,20 @@ def serves(r: Request, gpu: GpuSpec) -> bool:
     return bool(needed or r.options.num_splits or not suits_decode)
 
 
-def _slots(r: Request, gpu: GpuSpec, variant: ServingVariant, invariant_parts: int) -> int:
-    """How many partial results of one row the launch has room for."""
+def _optional_slots(r: Request, gpu: GpuSpec, variant: ServingVariant) -> int:
+    """The slots for splits that only balance the work. The plan splits fewer tiles if they run out."""
+    return gpu.multiprocessors // variant.cluster * min(16 * r.seq_q * r.group, 4 * variant.tile_rows)
+
+
+def _needed_slots(r: Request, gpu: GpuSpec, variant: ServingVariant, segments: int) -> int:
+    """The slots for tiles whose every segment is a part, by the limits in segments.cuh."""
     all_rows = r.heads * r.seq_q * (1 if r.packed else r.batch)
-    clusters = gpu.multiprocessors // variant.cluster
-    if invariant_parts:
-        parts = min(invariant_parts, -(-r.seq_k // variant.invariant_keys))
-        # Beyond INVARIANT_SLOTS, a tall sequence splits only its last wave, or its one wave in two.
-        last_waves = min(3 * all_rows, r.batch * clusters * variant.tile_rows)
-        # A sequence's last tile takes as many slots as its others, which may double its rows.
-        return min(2 * all_rows * parts, r.batch * r.kv_heads * INVARIANT_SLOTS + last_waves) if parts > 1 else 0
-    # The plan splits fewer tiles if these run out.
-    return clusters * min(16 * r.seq_q * r.group, 4 * variant.tile_rows)
+    if not isinstance(variant, LatentVariant):
+        return segments * min(all_rows, r.batch * r.kv_heads * SHORT_ROWS)
+    # Beyond LATENT_SLOTS, a tall sequence splits only its last wave, or its one wave in two.
+    last_waves = min(3 * all_rows, r.batch * gpu.multiprocessors // variant.cluster * variant.tile_rows)
+    # A sequence's last tile takes as many slots as its others, which may double its rows.
+    return min(2 * all_rows * segments, r.batch * r.kv_heads * LATENT_SLOTS + last_waves)
 
 
 def _in_pairs(layout: Layout) -> Layout:
@@ -82,15 +87,17 @@ def _launch(r: Request, gpu: GpuSpec, tiling: ServingVariant, queries: range) ->
     page_size = k.shape[1]
     variant = specialise(tiling, r)
     box_rows = math.gcd(page_size, variant.block_keys) if paged else variant.block_keys
-    invariant_parts = min(
-        r.options.num_splits or r.options.batch_invariant * _MOST_INVARIANT_PARTS, _MOST_INVARIANT_PARTS
-    )
-    slots = _slots(r, gpu, variant, invariant_parts)
+    segments = min(r.options.num_splits or MOST_SEGMENTS, MOST_SEGMENTS, -(-r.seq_k // LEAST_SEGMENT_KEYS))
+    cuts = variant.invariant and segments > 1
+    sums = cuts and queries[-1] * r.group > SHORT_ROWS and not isinstance(variant, LatentVariant)
+    optional_slots = _optional_slots(r, gpu, variant) if sums or not variant.invariant else 0
+    slots = optional_slots + (_needed_slots(r, gpu, variant, segments) if cuts else 0)
     # Blocks that write the same plans to the same place hold one another up.
     own_plans = r.batch if r.batch <= _MOST_OWN_PLANS else 0
     plans_end = -(-max(own_plans * gpu.multiprocessors, r.batch) * _PLAN_BYTES // 128) * 128
     # A split row has at least two parts.
     rows_end = plans_end + slots // 2 * _SPLIT_ROW_BYTES
+    slots_end = -(-(rows_end + slots * variant.slot_bytes) // 128) * 128
     values = {
         **{f"{name}_map": TensorMap(name, _in_pairs(r.layouts[name]), box_rows) for name in "kv"},
         **{f"{name}_strides": r.layouts[name].byte_strides() for name in "qkv"},
@@ -98,20 +105,19 @@ def _launch(r: Request, gpu: GpuSpec, tiling: ServingVariant, queries: range) ->
         "plans": Address("workspace"),
         "split_rows": Address("workspace", plans_end),
         "slots": Address("workspace", rows_end),
+        "stacks": Address("workspace", slots_end),
         "page_size": page_size,
         "box_rows": box_rows if _by_tma(r) else 0,
         "least_q": queries[0],
         "most_q": queries[-1],
         "section_keys": SECTION_BYTES // (k.dtype.itemsize * (r.head_dim + r.value_dim)),
-        "slot_count": slots,
+        "slot_count": optional_slots,
         "own_plans": own_plans,
-        # The same bits in any chunking, which num_splits promises, need the same arithmetic for tiles of any height.
-        "short_tiles": not r.options.num_splits,
-        "invariant_parts": invariant_parts,
+        "most_segments": segments,
         "by_group": divider(r.group),
         "by_page_size": divider(page_size),
     }
-    workspace_bytes = rows_end + slots * variant.slot_bytes
+    workspace_bytes = slots_end + (gpu.multiprocessors * variant.stack_bytes if sums else 0)
     blocks = gpu.multiprocessors // variant.cluster * variant.cluster
     return Launch(variant, r.device, blocks, r.values() | values, counters=True, workspace_bytes=workspace_bytes)
 

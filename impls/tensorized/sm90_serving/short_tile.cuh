@@ -5,17 +5,9 @@
 #pragma once
 #include "sm80/ampere.cuh"
 #include "sm90_serving/dequantize.cuh"
-#include "sm90_serving/results.cuh"
+#include "sm90_serving/merge.cuh"
 
 constexpr int KEY_WARPS = BLOCK_KEYS / 16;
-
-// An arrival doesn't wait for the warp's loads from shared memory, so without the fence a copy can overtake them.
-template <class AnyRing>
-DEVICE void release_after_loads(AnyRing& ring) {
-  fence_proxy_async();
-  __syncwarp();
-  ring.release();
-}
 
 // One row's slots in shared memory. The padding puts neighbouring rows in different banks.
 struct WarpSlots {
@@ -91,7 +83,6 @@ struct ShortTile {
       const float vector_sum = VECTOR_SUM ? quad_sum(softmax.sum[half]) : 0;
       sums[half] = {softmax.row_max[half], ROW_SUM ? row_sums[2 * half] : vector_sum, vector_sum};
     }
-    if constexpr (DESCALED) UNROLL for (auto& step : output) UNROLL for (auto& eight : step) UNROLL for (float& each : eight) each *= tile.v_descale;
 
     NO_UNROLL for (int first = 0; first < rows; first += ROWS) {
       const u32 count = min(rows - first, ROWS);
@@ -102,8 +93,8 @@ struct ShortTile {
       NO_UNROLL for (u32 task = 32 * warp + lane(); task < count * (VALUE_DIM / 4); task += 32 * KEY_WARPS) {
         const int row = task / (VALUE_DIM / 4);
         MergedRow<1> merged{int(task % (VALUE_DIM / 4))};
-        merged.add<KEY_WARPS / 2>(p, slots[row].of[0], KEY_WARPS);
-        if (tile.parts == 1) merged.write_result(p, tile.row(p, first + row));
+        merged.sum_batch<KEY_WARPS>(p, slots[row].of[0], KEY_WARPS);
+        if (tile.parts == 1) merged.write_result(p, tile.row(p, first + row), tile.v_descale);
         else merged.write_slot(reinterpret_cast<float4*>(p.slots) + i64(tile.slot_of(first + row)) * SLOT_QUADS);
       }
       if (ROWS >= SHORT_ROWS) break;

@@ -11,18 +11,25 @@ from attnbench.impls.tensorized.runtime.params import DIVIDER, F32, I32, POINTER
 
 _SCHEDULE_BYTES = 1024
 """An upper bound on the size of Schedule in problem.cuh and of a kernel's barriers."""
-INVARIANT_SLOTS = 1024
-"""The most slots that one KV head of a sequence takes in a batch-invariant split, unless it has over 512 rows."""
+SHORT_ROWS = 16  # as in problem.cuh
+
+# The limits of batch-invariant mode, which segments.cuh describes.
+MOST_SEGMENTS = 32
+LEAST_SEGMENT_KEYS = 1024
+"""A tile has at most one segment for this many keys, rounded up."""
+LATENT_SLOTS = 2048
+"""The most slots that one KV head of a latent sequence takes, unless it has over half as many rows."""
 
 PARAMS = c_struct(
     "Params",
     (TENSOR_MAP, "k_map v_map"),
     (POINTER, "q k v out lse alibi_slopes sinks k_descale v_descale"),
-    (POINTER, "cu_seqlens_q cache_seqlens block_table cache_batch_idx cache_leftpad plans split_rows slots counters"),
+    (POINTER, "cu_seqlens_q cache_seqlens block_table cache_batch_idx cache_leftpad plans split_rows slots"),
+    (POINTER, "stacks counters"),
     (STRIDES, "q_strides k_strides v_strides out_strides"),
     (I32, "batch heads kv_heads group head_dim value_dim seq_q least_q most_q seq_k left right slopes_per_batch"),
     (I32, "cache_entries page_size table_width box_rows appended section_keys"),
-    (I32, "short_tiles own_plans slot_count invariant_parts"),
+    (I32, "own_plans slot_count most_segments"),
     (F32, "scale cap"),
     (DIVIDER, "by_group by_page_size"),
 )
@@ -39,6 +46,12 @@ class ServingVariant(ForwardFeatures):
     value_dim: int
     fp8_cache: bool = False
     descaled: bool = False
+    short_tiles: bool = False
+    """Whether sequences of up to SHORT_ROWS rows go to short_tile.cuh."""
+    tall_tiles: bool = True
+    """Whether there may be others. A launch brings only a kernel's first 64 KB to L2, so unused code costs time."""
+    invariant: bool = False
+    """Whether a sequence gets the same bits in any batch: see segments.cuh."""
 
     # How it is tiled. The names mean what they do in sm90_forward/variant.py.
     warpgroups: int = 2
@@ -50,13 +63,13 @@ class ServingVariant(ForwardFeatures):
     q_register_steps: int = 0
     early_exps: int = 0
     ones_panel: bool = False
+    stack_panels: int = 0
+    """Each consumer's shared memory for segment_sum.cuh, beside that of its queries."""
     gather_warps: int = 1
     """How many warps load each of K and V. More than one can only use cp.async, and take a warpgroup more."""
     producer_registers: int = 40
     cluster: int = 1
     """How many blocks share a tile: see cluster.cuh."""
-    invariant_keys: int = 1024
-    """A batch-invariant split has at most one part for this many keys."""
 
     @property
     def threads(self) -> int:
@@ -72,12 +85,17 @@ class ServingVariant(ForwardFeatures):
         return 4 * self.value_dim + 32
 
     @property
+    def stack_bytes(self) -> int:
+        """The size of one block's stack in segment_sum.cuh."""
+        return (MOST_SEGMENTS - 1).bit_length() * self.tile_rows * (4 * self.value_dim + 16)
+
+    @property
     def shared_bytes(self) -> int:
         key_panels, value_panels = self.dim // PANEL_COLUMNS, self.value_dim // PANEL_COLUMNS
         raw_panels = self.raw_stages * (-(-key_panels // 2) - (-value_panels // 2))
         cache_rows = self.block_keys * (self.k_stages * key_panels + self.v_stages * value_panels + raw_panels)
         ones_rows = 16 + self.block_keys * self.v_stages * self.ones_panel
-        return 128 * (self.tile_rows * key_panels + cache_rows + ones_rows) + _SCHEDULE_BYTES
+        return 128 * (self.tile_rows * (key_panels + self.stack_panels) + cache_rows + ones_rows) + _SCHEDULE_BYTES
 
     def _own_macros(self) -> dict[str, int]:
         # A block starts with 168 registers for each of three warpgroups, or 128 for each of four.
@@ -92,7 +110,8 @@ class ServingVariant(ForwardFeatures):
     def macros(self) -> dict[str, int]:
         sizes = {"threads": self.threads, "tile_rows": self.tile_rows, "latent": self.dim == LATENT_DIMS[0]}
         softmax = {"lazy_rescale": True, "polynomial_every": 0}
-        return super().macros() | sizes | softmax | {"invariant_slots": INVARIANT_SLOTS} | self._own_macros()
+        limits = {"most_segments": MOST_SEGMENTS, "least_segment_keys": LEAST_SEGMENT_KEYS}
+        return super().macros() | sizes | softmax | limits | {"latent_slots": LATENT_SLOTS} | self._own_macros()
 
     def generated(self) -> dict[str, str]:
         widths = forward_widths(self.block_keys, self.value_dim, ones_panel=self.ones_panel)
@@ -109,7 +128,6 @@ class LatentVariant(ServingVariant):
     row_sum: bool = False
     producer_registers: int = 24
     consumer_registers: int = 160
-    invariant_keys: int = 2048
 
     @property
     def threads(self) -> int:
@@ -118,8 +136,7 @@ class LatentVariant(ServingVariant):
     @property
     def shared_bytes(self) -> int:
         panels = self.dim // PANEL_COLUMNS
-        query_and_weight_panels = panels - self.q_register_steps // 4 + 2
-        return 128 * (self.k_stages * panels * self.block_keys + 64 * query_and_weight_panels) + 1536 + _SCHEDULE_BYTES
+        return 128 * (self.k_stages * panels * self.block_keys + 64 * (panels + 1)) + 1536 + _SCHEDULE_BYTES
 
     def _own_macros(self) -> dict[str, int]:
         return {
@@ -136,6 +153,8 @@ class Fp8DecodeVariant(ServingVariant):
     source, entry = "sm90_serving/fp8_decode.cu", "tensorized_fp8_decode"
 
     fp8_cache: bool = True
+    short_tiles: bool = True
+    tall_tiles: bool = False
     consumer_warps: int = 8
 
     @property
@@ -157,7 +176,7 @@ class Fp8DecodeVariant(ServingVariant):
 
 _TILINGS = (
     ServingVariant(dim=64, value_dim=64, k_stages=5, v_stages=5, q_register_steps=4, early_exps=64),
-    ServingVariant(dim=128, value_dim=128, q_register_steps=4, early_exps=32, ones_panel=True),
+    ServingVariant(dim=128, value_dim=128, q_register_steps=8, early_exps=32, ones_panel=True),
     ServingVariant(dim=192, value_dim=128, block_keys=64, k_stages=4, v_stages=4, q_register_steps=12),
     ServingVariant(dim=192, value_dim=192, block_keys=64, k_stages=4, v_stages=3, q_register_steps=12),
     ServingVariant(dim=256, value_dim=256, block_keys=64, q_register_steps=4),
@@ -188,7 +207,16 @@ def choose_tilings(r: Request, *, by_tma: bool = True) -> list[tuple[ServingVari
         # An invariant split must not depend on how many queries the other sequences have.
         rows = r.group * (1 if r.packed or r.options.batch_invariant or r.options.num_splits else r.seq_q)
         tiling = narrowest((*_TILINGS, _LATENT if rows % _PAIRED_LATENT.tile_rows else _PAIRED_LATENT))
-        return [(tiling if by_tma or tiling not in _TILINGS[:2] else _for_gathering(tiling), every)]
+        # Wider tilings have too few keys in a block to give each warp 16, and keep their one loader.
+        if tiling not in _TILINGS[:2]:
+            return [(tiling, every)]
+        if not by_tma:
+            return [(_for_gathering(tiling), every)]
+        if r.options.batch_invariant and not r.options.num_splits:
+            tiling = _for_segments(tiling)
+        # The same bits in any chunking, which num_splits promises, need the same arithmetic for tiles of any height.
+        short = not r.options.num_splits and r.group * (1 if r.packed else r.seq_q) <= SHORT_ROWS
+        return [(replace(tiling, short_tiles=short, tall_tiles=not short or r.group * r.seq_q > SHORT_ROWS), every)]
     # A sequence's own length decides, so it meets the same kernel in any batch. But the same bits in any chunking,
     # which num_splits promises, need one kernel for all lengths.
     decode = narrowest(_FP8_DECODE_TILINGS)
@@ -199,7 +227,13 @@ def choose_tilings(r: Request, *, by_tma: bool = True) -> list[tuple[ServingVari
 
 def _for_gathering(tiling: ServingVariant) -> ServingVariant:
     """One warp can't keep enough cp.async copies in flight. The consumers give up registers for more."""
-    return replace(tiling, gather_warps=3, block_keys=96, k_stages=4, v_stages=4, early_exps=16, ones_panel=False)
+    deep = replace(tiling, gather_warps=3, block_keys=96, k_stages=4, v_stages=4)
+    return replace(deep, q_register_steps=4, early_exps=16, ones_panel=False)
+
+
+def _for_segments(tiling: ServingVariant) -> ServingVariant:
+    """Room for a whole segment's results saves more time than the panel of ones does."""
+    return replace(tiling, stack_panels=tiling.value_dim // PANEL_COLUMNS, ones_panel=False)
 
 
 def specialise(tiling: ServingVariant, r: Request) -> ServingVariant:
@@ -210,6 +244,7 @@ def specialise(tiling: ServingVariant, r: Request) -> ServingVariant:
         packed=False,
         left_window=variant.left_window or cache.left_padded,
         descaled=cache.descaled,
+        invariant=bool(r.options.batch_invariant or r.options.num_splits),
         any_scale=variant.any_scale or cache.descaled,
         ones_panel=variant.ones_panel and variant.row_sum,
     )
@@ -218,4 +253,8 @@ def specialise(tiling: ServingVariant, r: Request) -> ServingVariant:
 def covering_set() -> list[ServingVariant]:
     """The tilings as they are mostly used. The narrowest FP8 ones differ only in their sizes, and are left out."""
     fp8 = [replace(tiling, descaled=True, any_scale=True) for tiling in (*_FP8_TILINGS[1:], *_FP8_DECODE_TILINGS[1:])]
-    return [*_TILINGS, _for_gathering(_TILINGS[1]), _LATENT, _PAIRED_LATENT, *fp8]
+    mixed = replace(_TILINGS[1], short_tiles=True)
+    decodes = replace(mixed, tall_tiles=False)
+    segmented = (_for_segments(mixed), _for_segments(decodes), _TILINGS[4], _PAIRED_LATENT, fp8[0])
+    invariant = [replace(each, invariant=True) for each in segmented]
+    return [*_TILINGS, mixed, decodes, _for_gathering(_TILINGS[1]), _LATENT, _PAIRED_LATENT, *fp8, *invariant]

@@ -1,0 +1,75 @@
+// Sums a part's segments pairwise, as segments.cuh describes.
+//
+// Sums that wait for their partner lie on a stack in global memory, which each block reuses, so it stays in L2. But L2
+// is little faster than HBM. So the most frequent ones, those of a single segment, stay on the chip as far as there is
+// room. A thread reads only what it has written, and needs no fence.
+#pragma once
+#include "common/wgmma.cuh"
+#include "sm90_serving/results.cuh"
+
+// A level holds each thread's outputs, and then the RowSums of each quad's two rows. variant.py counts the same.
+constexpr int STACK_LEVELS = 5, STACK_THREADS = 128 * WARPGROUPS, OUTPUT_QUADS = VALUE_DIM / 8;
+constexpr int LEVEL_QUADS = OUTPUT_QUADS * STACK_THREADS + STACK_THREADS / 2;
+static_assert(1 << STACK_LEVELS == MOST_SEGMENTS);
+
+// A single segment's first columns lie in the warp's own rows of PANELS panels of shared memory.
+template <int PANELS>
+struct SegmentStack {
+  static constexpr int NEAR_QUADS = 4 * PANELS < OUTPUT_QUADS ? 4 * PANELS : OUTPUT_QUADS;
+
+  const Params& p;
+  char* const panels;
+  // Its RowSums are spread over the quad. The even lanes have the first row's, and the last two the totals.
+  float max_or_total, exact_total;
+
+  // Takes the results of the part's segment `index`. After the last one, they are those of the whole part.
+  DEVICE void add(u32 index, bool last, float (&output)[VALUE_DIM / 2], RowSums (&sums)[2]) {
+    // Each bit of the index stands for a sum on the stack, and the lowest for a single segment's.
+    float4* top = p.stacks + (blockIdx.x * STACK_LEVELS + __popc(index)) * LEVEL_QUADS;
+    bool single = PANELS && index % 2;
+    NO_UNROLL for (int left = last ? __popc(index) : __ffs(~index) - 1; left; --left, single = false)
+      add_level(top -= LEVEL_QUADS, single, output, sums);
+    if (!last) store_level(top, PANELS && index % 2 == 0, output, sums);
+  }
+
+  DEVICE void add_level(float4* level, bool single, float (&output)[VALUE_DIM / 2], RowSums (&sums)[2]) const {
+    float4 stored_sums[2], stored[OUTPUT_QUADS];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const auto of_lane = [](float value, int lane) { return __shfl_sync(ALL_LANES, value, lane, 4); };
+      if (single) stored_sums[half] = {of_lane(max_or_total, half), of_lane(max_or_total, 2 + half), VECTOR_SUM ? of_lane(exact_total, half) : 0};
+      else stored_sums[half] = __ldcg(far_sums(level, half));
+    }
+    UNROLL for (int quad = NEAR_QUADS; quad < OUTPUT_QUADS; ++quad) stored[quad] = __ldcg(far(level, quad));
+    UNROLL for (int quad = 0; quad < NEAR_QUADS; ++quad) stored[quad] = single ? *near(quad) : __ldcg(far(level, quad));
+
+    MergeFactors factors[2];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      RowSums earlier{stored_sums[half].x, stored_sums[half].y, stored_sums[half].z};
+      factors[half] = merge_sums(p, earlier, sums[half]), sums[half] = earlier;
+    }
+    UNROLL for (int quad = 0; quad < OUTPUT_QUADS; ++quad) {
+      const float earlier[4] = {stored[quad].x, stored[quad].y, stored[quad].z, stored[quad].w};
+      UNROLL for (int i = 0; i < 4; ++i) output[4 * quad + i] = factors[half_of(i)].add(earlier[i], output[4 * quad + i]);
+    }
+  }
+
+  DEVICE void store_level(float4* level, bool single, const float (&output)[VALUE_DIM / 2], const RowSums (&sums)[2]) {
+    const RowSums own = lane() % 2 ? sums[1] : sums[0];
+    max_or_total = lane() & 2 ? own.total : own.row_max, exact_total = own.exact_total;
+    // A quad's lanes write the same sums to the same place, so all must have read the old ones.
+    __syncwarp();
+    UNROLL for (int half = 0; half < 2; ++half)
+      if (!single) __stcg(far_sums(level, half), float4{sums[half].row_max, sums[half].total, sums[half].exact_total});
+    UNROLL for (int quad = 0; quad < OUTPUT_QUADS; ++quad) {
+      const float4 four{output[4 * quad], output[4 * quad + 1], output[4 * quad + 2], output[4 * quad + 3]};
+      if (quad < NEAR_QUADS && single) *near(quad) = four;
+      else __stcg(far(level, quad), four);
+    }
+  }
+
+  DEVICE float4* near(int quad) const {
+    return reinterpret_cast<float4*>(panels + (quad / 4 * 64 + threadIdx.x / 32 % 4 * 16) * ROW_BYTES) + quad % 4 * 32 + lane();
+  }
+  static DEVICE float4* far(float4* level, int quad) { return level + quad * STACK_THREADS + threadIdx.x; }
+  static DEVICE float4* far_sums(float4* level, int half) { return level + OUTPUT_QUADS * STACK_THREADS + threadIdx.x / 4 * 2 + half; }
+};

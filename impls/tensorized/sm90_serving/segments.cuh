@@ -1,0 +1,82 @@
+// The same bits for a sequence in any batch, although the batch decides how far its keys are split.
+//
+// A tile's keys are cut into segments by its sequence's own lengths. Each segment has a softmax of its own, and the
+// segments' results are summed pairwise: 0 with 1, 2 with 3, then these two sums, and so on. A part is an aligned run
+// of 1, 2, 4 or more segments. Its block makes the sums within the run, and merge.cuh makes the others. So the
+// additions are the same for every split.
+//
+// Two kinds of tile have a part for each segment. A short tile's results are so small that this costs little. A latent
+// tile has no registers to load an earlier sum into, so summing would take nearly as long as the merge.
+#pragma once
+#include "sm90_serving/problem.cuh"
+
+// The fewest parts with which `tiles` tiles leave few blocks idle, in up to four waves.
+DEVICE u32 parts_for_whole_waves(u32 tiles) {
+  u32 blocks = cluster_count();
+  NO_UNROLL while (blocks < 4 * cluster_count() && 8 * (blocks % tiles) > blocks) blocks += cluster_count();
+  return max(blocks / tiles, 1);
+}
+
+// How many segments a sequence's tiles have. Each cut costs time in a large batch, and too few leave blocks idle in a
+// small one, so the lengths here were tuned on both. Only integers are used: variants may round floats differently.
+struct Segments {
+  int count = 1;
+  // A sequence that fills the GPU by itself starts with whole waves of tiles. They need fewer segments than the rest.
+  int wave_tiles = 0, wave_count = 1;
+  bool summed = false;  // whether a part may have several
+
+  Segments() = default;
+
+  DEVICE Segments(const Params& p, const Sequence& s) {
+    const u32 rows = max(s.rows(p), 1), keys = s.end_key - s.first_key, tiles = s.row_tiles(p) * p.kv_heads;
+    if (TALL_TILES && rows > 64) wave_tiles = tiles / cluster_count() * cluster_count();
+    const u32 last_wave = max(tiles - wave_tiles, 1);
+    if constexpr (LATENT) count = count_latent(rows, keys, last_wave);
+    else if (TALL_TILES && rows > SHORT_ROWS) cut_tall(p, s, last_wave);
+    else count = (keys + LEAST_SEGMENT_KEYS / 2) / LEAST_SEGMENT_KEYS;
+    count = clamp(count, 1, p.most_segments), wave_count = min(wave_count, count);
+  }
+
+  // More rows cost more to merge, so their segments are longer. serving.py reserves slots by the same limits.
+  DEVICE int count_latent(u32 rows, u32 keys, u32 last_wave) const {
+    const u32 to_fill = cluster_count() / last_wave;
+    if (wave_tiles) return min(divide_up(keys, 4096), to_fill);
+    const u32 length = rows > 64 ? 2048 + 16 * min(rows, 384) : 2048;
+    const u32 room = LATENT_SLOTS / (rows > 64 ? divide_up(rows, 128) * 128 : rows);
+    return min(divide_up(keys, length), max(room, min(to_fill, 2)));
+  }
+
+  DEVICE void cut_tall(const Params& p, const Sequence& s, u32 last_wave) {
+    // The tiles in between have at most two blocks less, so no segment is empty.
+    const u32 row_tiles = s.row_tiles(p), keys = BLOCK_KEYS * min(s.blocks(p, 0).count, s.blocks(p, row_tiles - 1).count);
+    // A cut costs little if the tile has half of the rows, or if only a last wave makes it.
+    const u32 length = wave_tiles || s.rows(p) <= 64 ? LEAST_SEGMENT_KEYS : 1500;
+    // A power of two can be shared out evenly in the most ways.
+    const u32 by_length = 1u << 31 - __clz(max(keys / length, 1));
+    // A few waves of long tiles are hard to balance against other sequences, unless they can be halved.
+    if (wave_tiles && wave_tiles < 4 * cluster_count() && keys >= 3000) wave_count = 2;
+    count = max(min(parts_for_whole_waves(last_wave), by_length), wave_count), summed = true;
+  }
+};
+
+// The most parts, up to `limit`, that runs can make of `count` segments.
+DEVICE int parts_of_runs(int count, int limit) {
+  if constexpr (!INVARIANT) return limit;
+  NO_UNROLL while (count > limit) count = (count + 1) / 2;
+  return count;
+}
+
+// The length of the runs that make `parts` parts of `count` segments.
+DEVICE u32 run_length(u32 count, u32 parts) { return 1u << 32 - __clz((count - 1) / parts); }
+
+// Calls `work` with each of the part's segments: its number in the part, where its last block starts, how many blocks
+// it has, and whether the part ends with it. Cuts are counted in units of 1 / MOST_SEGMENTS blocks, and rounded down.
+template <class Work>
+DEVICE void for_each_segment(const Tile& tile, Work work) {
+  NO_UNROLL for (u32 index = 0;; ++index) {
+    const u32 step = INVARIANT ? uniform(tile.segment_step) : 0, start = step ? uniform(tile.segment_start) + index * step : 0;
+    const int blocks = uniform(tile.blocks), before = start / MOST_SEGMENTS, end = step ? (start + step) / MOST_SEGMENTS : blocks;
+    work(index, uniform(tile.last_key) - before * BLOCK_KEYS, end - before, end == blocks);
+    if (end == blocks) return;
+  }
+}
