@@ -1,6 +1,6 @@
 """tensorized against its peers on the batches that a server sends. docs/serving.md quotes these.
 
-    nox -s benchmark -- serving_figures main others small
+    nox -s benchmark -- serving_figures main others small drawn
 
 All kernels of a row take turns under the harness's timer, after their results have been compared with tensorized's.
 A peer is timed at each of its settings, and the best counts. Its schedule is made outside the timed call.
@@ -181,19 +181,22 @@ def measure_row(shape, kernels=KERNELS):
 
 
 def report(rows):
-    ratios = []
+    ratios, costs = [], []
     for title, shape in rows.items():
         times, skipped = measure_row(shape)
         peers = [us for name, us in times.items() if name not in (OURS, INVARIANT)]
         ratios += [min(peers) / times[OURS]] if peers else []
+        costs.append(times[INVARIANT] / times[OURS] - 1)
         ratio = f"{ratios[-1]:.3f}" if peers else "no peer takes it"
         figures = " ".join(f"{name}={us:.1f}" for name, us in times.items())
         print(f"{title}: {ratio}; microseconds {figures}", skipped or "", flush=True)
     if ratios:
         print(f"geometric mean {statistics.geometric_mean(ratios):.3f}, least {min(ratios):.3f}")
+    print(f"batch invariance costs {statistics.median(costs):.1%} in the median, and at most {max(costs):.1%}")
 
 
-FIGURES = {"main": MAIN, "others": OTHERS, "small": SMALL}
+# Tune on other seeds than this one, so that its shapes stay a fair test.
+FIGURES = {"main": MAIN, "others": OTHERS, "small": SMALL, "drawn": drawn(seed=100)}
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name())

@@ -63,9 +63,8 @@ struct ShiftProduct {
 
 // Output += weights V. The tensorized row sum widens V by eight columns of ones, so that the sum of the weights
 // comes out of the same instruction, and is rescaled with the output.
-#if !ONES_PANEL
 struct ValueProduct {
-  static constexpr int SUM_AT = ROW_SUM ? PANEL_COLUMNS / 2 : VALUE_DIM / 2;
+  static constexpr int SUM_AT = ROW_SUM && !ONES_PANEL ? PANEL_COLUMNS / 2 : VALUE_DIM / 2;
   static constexpr int COUNT = VALUE_DIM / 2 + (ROW_SUM ? 4 : 0);
   float values[COUNT];
 
@@ -76,14 +75,18 @@ struct ValueProduct {
     UNROLL for (int i = 0; i < COUNT; ++i) values[i] *= factors[half_of(i)];
   }
 
-  template <class Storage, int REST = VALUE_DIM - PANEL_COLUMNS>
+  // The widths are parameters, so that a variant needs only the instructions of its own branch.
+  template <class Storage, int COLUMNS = VALUE_DIM, int REST = VALUE_DIM - PANEL_COLUMNS>
   DEVICE void start(const u32 (&weights)[SCORES / 2], Storage& shared, u32 stage, bool add) {
     constexpr int STAGE_BYTES = sizeof(shared.v[0]), STEP_BYTES = 16 * ROW_BYTES;
-    const Descriptor first = Descriptor::at(shared_address(shared.v));
+    const Descriptor first = Descriptor::at(shared_address(shared.v)), own = {first.low + stage * u32(STAGE_BYTES / 16)};
     UNROLL for (int step = 0; step < BLOCK_KEYS / 16; ++step, add = true) {
       const u32* p = weights + 4 * step;
       const Descriptor v = {first.plus(step * STEP_BYTES).low + stage * (STAGE_BYTES / 16)};
-      if constexpr (ROW_SUM) {
+      if constexpr (ONES_PANEL) {
+        // Each stage of V ends in a panel of ones, so a step takes one instruction and not two narrow ones.
+        Wgmma<COLUMNS + 8>::mma_nn(values, p, own.plus(step * STEP_BYTES).next_panel_after(KV_PANEL_BYTES), add);
+      } else if constexpr (ROW_SUM) {
         // The descriptor calls the ones the first panel's neighbour, so one small copy serves every step.
         const Descriptor wide = {first.plus(step * STEP_BYTES).next_panel_after(sizeof(shared.v) - step * STEP_BYTES).low +
                               stage * u32(STAGE_BYTES / 16 - (STAGE_BYTES / 16 << 16))};
@@ -91,30 +94,9 @@ struct ValueProduct {
         if constexpr (REST > 0)
           Wgmma<REST>::mma_nn(values + SUM_AT + 4, p, v.plus(KV_PANEL_BYTES).next_panel_after(KV_PANEL_BYTES), add);
       } else {
-        Wgmma<VALUE_DIM>::mma_nn(values, p, v.next_panel_after(KV_PANEL_BYTES), add);
+        Wgmma<COLUMNS>::mma_nn(values, p, v.next_panel_after(KV_PANEL_BYTES), add);
       }
     }
     wgmma_commit();
   }
 };
-#else
-// Here each stage of V ends in a panel of ones, so a step takes one instruction and not two narrow ones.
-struct ValueProduct {
-  float values[VALUE_DIM / 2 + 4];
-
-  DEVICE float output(int i) const { return values[i]; }
-  DEVICE float row_sum(int half) const { return values[VALUE_DIM / 2 + 2 * half]; }
-
-  DEVICE void rescale(const float (&factors)[2]) {
-    UNROLL for (int i = 0; i < VALUE_DIM / 2 + 4; ++i) values[i] *= factors[half_of(i)];
-  }
-
-  template <class Storage>
-  DEVICE void start(const u32 (&weights)[SCORES / 2], Storage& shared, u32 stage, bool add) {
-    const Descriptor v = {Descriptor::at(shared_address(shared.v)).low + stage * u32(sizeof(shared.v[0]) / 16)};
-    UNROLL for (int step = 0; step < BLOCK_KEYS / 16; ++step, add = true)
-      Wgmma<VALUE_DIM + 8>::mma_nn(values, weights + 4 * step, v.plus(step * 16 * ROW_BYTES).next_panel_after(KV_PANEL_BYTES), add);
-    wgmma_commit();
-  }
-};
-#endif

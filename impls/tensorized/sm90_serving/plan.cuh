@@ -130,7 +130,7 @@ DEVICE u32 chunk_blocks(u64 work) {
 
 // Gives thread i the sequence with the i-th most keys among the first `count`, and returns the thread that had it.
 DEVICE int sort_by_length(const Params& p, PlanScratch& scratch, Sequence& sequence, int count) {
-  // A latent batch's segments are few and long, so it is their length that counts.
+  // In batch-invariant mode a latent sequence's parts are few and long, so it is their length that counts.
   const float keys = __fdividef(sequence.end_key - sequence.first_key, LATENT && INVARIANT ? Segments(p, sequence).count : 1);
   // A positive float orders as its bits do. The low bits make all numbers distinct, and keep equal lengths in order.
   const u32 own = (__float_as_uint(sequence.seq_q ? keys : 0) | 127) - threadIdx.x;
@@ -164,7 +164,7 @@ DEVICE void split_guided(SequencePlan& plan, const Params& p, const Costs& costs
   const float slack = place.mixed && costs.tile_rows <= SHORT_ROWS ? 0.5f : 1;
   const float deadline = __fdividef(1.03f * place.work, blocks) * slack + 2 * costs.part();
   plan.early_parts = limit_parts(ceilf(__fdividef(costs.longest_tile, deadline)), costs.longest_tile, 1.5f + costs.part());
-  // Every tile can be cut in this many. The deadline comes first, so the parts are rounded up.
+  // Every tile can have this many parts. The deadline comes first, so the parts are rounded up.
   const int any_tile = segments.wave_tiles ? segments.wave_count : segments.count;
   if constexpr (INVARIANT) plan.early_parts = parts_of_runs(any_tile, 2 * plan.early_parts - 1);
   const float item = __fdividef(costs.longest_tile, plan.early_parts);
@@ -211,6 +211,12 @@ DEVICE u32 split_at_stretches(SequencePlan& plan, const Costs& costs, u32 before
   plan.stretch = __fdividef(stretch, costs.per_block);
   plan.first_cut = __fdividef((first + 1) * stretch - start - Costs::TILE, costs.per_block) + 0.5f;
   return last;
+}
+
+// Notes the segments in the plan. Where a block can't sum them, each is a part.
+DEVICE void keep_segments(SequencePlan& plan, const Segments& segments) {
+  if (!segments.summed) plan.early_tiles = segments.wave_tiles, plan.early_parts = 1, plan.late_parts = segments.count;
+  plan.wave_tiles = segments.wave_tiles, plan.wave_segments = segments.wave_count, plan.segments = segments.summed ? segments.count : 1;
 }
 
 // How many parts the sequence's split tiles have together.
@@ -267,11 +273,7 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
       const u32 wanted = segments.summed ? split_parts(plan, costs) * costs.tile_rows : 0;
       if (INVARIANT && wanted + optional_slots.add(wanted, scratch.warp_sums[3]) > p.slot_count) plan.early_parts = plan.late_parts = 1;
     }
-    if constexpr (INVARIANT) {
-      if (!segments.summed) plan.early_tiles = segments.wave_tiles, plan.early_parts = 1, plan.late_parts = segments.count;
-      plan.wave_tiles = segments.wave_tiles, plan.wave_segments = segments.wave_count, plan.segments = segments.summed ? segments.count : 1;
-    }
-
+    if constexpr (INVARIANT) keep_segments(plan, segments);
 
     u32 parts = split_parts(plan, costs);
     const int split_tiles = (plan.early_parts > 1 ? plan.early_tiles : 0) + (plan.late_parts > 1 ? costs.tiles - plan.early_tiles : 0);

@@ -29,7 +29,7 @@ DEVICE u32 place_part(Tile& tile, const Params& p, const SequencePlan& plan, u32
 
 // Tiles are numbered by sections of heads whose keys and values fit in L2, and within a section from the last rows
 // to the first, which under a causal mask is longest first. The last section takes the remaining heads too.
-// A crowded plan takes one head at a time. Returns the number that the tile has in any other.
+// A crowded plan takes one head at a time. Returns the tile's number in a plan that is not crowded.
 DEVICE u32 place_rows(Tile& tile, const Params& p, const SequencePlan& plan, u32 number) {
   const Sequence& s = plan.sequence;
   const u32 row_tiles = s.row_tiles(p), heads = p.kv_heads;
@@ -89,7 +89,10 @@ struct Item {
 
 DEVICE void describe(Tile& tile, const Params& p, const SequencePlan& plan, int queue, Item item) {
   const int batch = plan.batch;
-  tile.streams = queue || plan.crowded || (LATENT && (item.width > 1 || plan.sequence.row_tiles(p) <= 4));
+  // A sequence's few tiles read its keys in step, unless one has so few rows that it leaves a consumer idle.
+  const int rows = plan.sequence.rows(p);
+  const bool in_step = LATENT ? item.width > 1 || rows <= 4 * TILE_ROWS : rows > 2 * TILE_ROWS - 64 && rows <= 2 * TILE_ROWS;
+  tile.streams = queue || plan.crowded || in_step;
   tile.batch = batch, tile.start_q = plan.sequence.start_q, tile.diagonal = plan.sequence.diagonal();
   const u32 number = place_part(tile, p, plan, item.index_in(plan, queue) * item.width + item.sibling);
   place_keys(tile, p, plan, place_rows(tile, p, plan, number));
@@ -112,8 +115,9 @@ DEVICE void schedule_tiles(const Params& p, Schedule& schedule) {
     barrier_wait(shared_address(&schedule.wanted), ring.count % 2);
     ring.advance();
   };
-  // start_block has handed on the first tile, if there was one.
+  // The planners have described the first tile, if there is one.
   int described = uniform(schedule.tiles[0].blocks ? schedule.tiles[0].batch : -1);
+  if (described >= 0 && lane() == 0) barrier_arrive(ring.full());
 
   NO_UNROLL for (int turn = 0; turn < 2; ++turn) {
     const int queue = uniform(turn ^ schedule.first_queue);
@@ -139,9 +143,12 @@ DEVICE void schedule_tiles(const Params& p, Schedule& schedule) {
   if (lane() == 0) schedule.tiles[ring.stage()].blocks = 0, barrier_arrive(ring.full());
 }
 
-// The first warpgroup makes the plan, and hands on the first tile straight from a planner's registers.
+// The first warpgroup makes the plan, and describes the first tile straight from a planner's registers.
 DEVICE void plan_first_tile(const Params& p, Schedule& schedule, PlanScratch& scratch) {
-  if (threadIdx.x == 0) schedule.most_parts = schedule.all_parts = schedule.all_split_rows = schedule.tiles[0].blocks = 0, schedule.first_batch = p.batch;
+  if (threadIdx.x == 0) {
+    schedule.all_parts = schedule.all_split_rows = schedule.most_parts = 0;
+    schedule.tiles[0].blocks = 0, schedule.first_batch = p.batch;
+  }
   cluster_arrive();
   plan_sequences(p, schedule, scratch, [&](const SequencePlan& plan, int queue, u32 width) {
     const Item item(schedule.first_item, width);
@@ -154,7 +161,6 @@ DEVICE void plan_first_tile(const Params& p, Schedule& schedule, PlanScratch& sc
     if (has_it && (!LATENT || schedule.first_batch == plan.batch)) describe(schedule.tiles[0], p, plan, queue, item);
   });
   wait_for_plan();
-  if (threadIdx.x == 0 && schedule.tiles[0].blocks) barrier_arrive(Ring(schedule.ring).full());
 }
 
 // All threads of the block call this first. Only the planners stay until the plan is made: the other warps go on to

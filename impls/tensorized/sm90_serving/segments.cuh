@@ -6,7 +6,7 @@
 // additions are the same for every split.
 //
 // Two kinds of tile have a part for each segment. A short tile's results are so small that this costs little. A latent
-// tile has no registers to load an earlier sum into, so summing would take nearly as long as the merge.
+// tile has too few registers to load an earlier sum quickly, so runs would gain less than they cost in balance.
 #pragma once
 #include "sm90_serving/problem.cuh"
 

@@ -168,7 +168,7 @@ struct Consumer {
     if constexpr (EARLY_EXPS > 0) {
       fence_registers(early);
       // Here ptxas would put off the exponentials, unless the wait depends on them. latest_largest is never 0.
-      if constexpr (INVARIANT && !VECTOR_SUM) barrier_wait(v_ring.full(), v_ring.lap() ^ !softmax.latest_largest);
+      if constexpr (INVARIANT && !VECTOR_SUM && EARLY_EXPS < SCORES) barrier_wait(v_ring.full(), v_ring.lap() ^ !softmax.latest_largest);
       else v_ring.stop_reordering();
     }
     wgmma_wait<0>(pv.values);
@@ -181,6 +181,7 @@ struct Consumer {
     softmax.accept_block();
   }
 
+  // Writes the results after the part's last segment.
   DEVICE void end_segment(const Tile& tile, Stack& stack, u32 segment, bool last) {
     RowSums sums[2];
     UNROLL for (int half = 0; half < 2; ++half) {

@@ -175,7 +175,7 @@ class Fp8DecodeVariant(ServingVariant):
 
 
 _TILINGS = (
-    ServingVariant(dim=64, value_dim=64, k_stages=5, v_stages=5, q_register_steps=4, early_exps=64),
+    ServingVariant(dim=64, value_dim=64, k_stages=4, v_stages=4, q_register_steps=4, early_exps=64),
     ServingVariant(dim=128, value_dim=128, q_register_steps=8, early_exps=32, ones_panel=True),
     ServingVariant(dim=192, value_dim=128, block_keys=64, k_stages=4, v_stages=4, q_register_steps=12),
     ServingVariant(dim=192, value_dim=192, block_keys=64, k_stages=4, v_stages=3, q_register_steps=12),
@@ -228,7 +228,7 @@ def choose_tilings(r: Request, *, by_tma: bool = True) -> list[tuple[ServingVari
 def _for_gathering(tiling: ServingVariant) -> ServingVariant:
     """One warp can't keep enough cp.async copies in flight. The consumers give up registers for more."""
     deep = replace(tiling, gather_warps=3, block_keys=96, k_stages=4, v_stages=4)
-    return replace(deep, q_register_steps=4, early_exps=16, ones_panel=False)
+    return replace(deep, q_register_steps=4, early_exps=24, ones_panel=False)
 
 
 def _for_segments(tiling: ServingVariant) -> ServingVariant:
