@@ -42,6 +42,17 @@ def test_calls_over_a_cache_reach_the_kernel_that_suits_them(launches):
     assert over_pages(2, 1, 576) == "latent"
 
 
+def test_a_serving_kernel_has_only_the_tiles_that_its_call_can_have(launches):
+    k, lengths = torch.zeros(1, 64, 2, 128, dtype=torch.bfloat16), torch.tensor([64], dtype=torch.int32)
+    for queries in (4, 5):
+        q, offsets = k.new_zeros(queries, 8, 128), torch.tensor([0, queries], dtype=torch.int32)
+        attention(q[None], k, k, cache_seqlens=lengths, batch_invariant=True)
+        attention(q, k, k, cache_seqlens=lengths, cu_seqlens_q=offsets)
+    flash_attn_with_kvcache(k.new_zeros(1, 1, 8, 128), k, k, num_splits=1)
+    kinds = [(each.variant.short_tiles, each.variant.tall_tiles) for each in launches]
+    assert kinds == [(True, False), (True, False), (False, True), (True, True), (False, True)]
+
+
 def test_paged_keys_that_want_gradients_fail_only_in_the_backward(launches):
     q, k, v = (x.requires_grad_() for x in on_cpu(2, 16))
     offsets = torch.tensor([0, 16], dtype=torch.int32)

@@ -53,8 +53,8 @@ struct Params {
   int appended;                               // keys in the cache that cache_seqlens doesn't count yet
   int section_keys;                           // how many keys, over all heads, fit in L2 together
   int own_plans;                              // how far apart the blocks' copies of `plans` are; 0 if they share one
-  int slot_count;       // for the splits that the plan is free to leave out
-  int most_segments;    // of a tile, if INVARIANT
+  int slot_count;                             // for the splits that the plan is free to leave out
+  int most_segments;                          // of a tile, if INVARIANT
   float scale;          // for softcap, the factor inside tanh; otherwise in log2 units
   float cap;            // in log2 units
   Divider by_group, by_page_size;
@@ -125,7 +125,8 @@ struct alignas(16) Tile {
   int first_slot, first_split_row, split_rows;
   float scale, v_descale;
   u32 segment_step, segment_start;  // see for_each_segment; no step: the part is one segment
-  bool streams;  // whether all tiles that read its keys do so at about the same time
+  bool paired;                      // whether it takes both of serving.cu's consumers
+  bool streams;                     // whether all tiles that read its keys do so at about the same time
 
   DEVICE bool is_segmented() const { return INVARIANT && uniform(segment_step); }
   DEVICE int slot_of(int index) const { return first_slot + index * parts + part; }

@@ -37,7 +37,8 @@ DEVICE float finish_row(const Params& p, Row row, RowSums sums, float v_descale,
 
 // A warp writes COLUMNS columns of 16 rows.
 template <int COLUMNS>
-DEVICE void write_rows(const Params& p, const Tile& tile, int first_index, int first_column, const float (&output)[COLUMNS / 2], const RowSums (&sums)[2]) {
+DEVICE void write_rows(const Params& p, const Tile& tile, int first_index, int first_column, const float (&output)[COLUMNS / 2],
+                       const RowSums (&sums)[2]) {
   if (first_index >= uniform(tile.rows)) return;
   const bool split = uniform(tile.parts) > 1, writes_sums = lane() % 4 == 0 && first_column == 0;
   UNROLL for (int half = 0; half < 2; ++half) {

@@ -1,9 +1,9 @@
 // Exact attention over a KV cache, for Hopper.
 //
 // Blocks are persistent. In each, one warp schedules tiles, three load them, and WARPGROUPS consumers own 64 rows
-// each. Two consumers take turns on the tensor cores, as in sm90_forward/forward.cu. A tile of up to 64 rows has the
-// first consumer to itself, and a shorter one, such as a decode, may go to short_tile.cuh. An FP8 cache adds a
-// warpgroup that widens the keys and values.
+// each. Two consumers take turns on the tensor cores, as in sm90_forward/forward.cu. A tile of up to 64 rows mostly
+// has the first consumer to itself, and a short one, such as a decode, may go to short_tile.cuh. An FP8 cache
+// adds a warpgroup that widens the keys and values.
 #include "common/products.cuh"
 #include "sm90_serving/dequantize.cuh"
 #include "sm90_serving/loader.cuh"
@@ -74,7 +74,7 @@ struct Consumer {
   DEVICE void run() {
     for_each_tile(shared.schedule, [&](const Tile& tile) {
       if (is_short(tile)) return attend_short(tile);
-      paired = WARPGROUPS == 2 && uniform(tile.rows) > 64;
+      paired = WARPGROUPS == 2 && uniform(tile.paired);
       if (paired || warp < 4) return attend(tile);
       k_ring.count = (k_ring.count + uniform(tile.blocks)) % (2 * K_STAGES);
       v_ring.count = (v_ring.count + uniform(tile.blocks)) % (2 * V_STAGES);
@@ -202,7 +202,7 @@ DEVICE void load_all_queries(const Params& p, Storage& shared) {
   for_each_tile(shared.schedule, [&](const Tile& tile) {
     // Each consumer gets its own copy of a short tile's rows.
     const bool shares = is_short(tile);
-    NO_UNROLL for (int consumer = 0; consumer < (shares || tile.rows > 64 ? WARPGROUPS : 1); ++consumer) {
+    NO_UNROLL for (int consumer = 0; consumer < (shares || tile.paired ? WARPGROUPS : 1); ++consumer) {
       Ring<1> ring(shared.q_ring[consumer]);
       ring.count = laps >> consumer & 1, laps ^= 1 << consumer;
       load_queries<0, STACK_PANELS>(p, tile, shares ? 0 : 64 * consumer, shared.q[consumer], ring, shares ? SHORT_ROWS : 64);
