@@ -287,6 +287,17 @@ def test_a_chunk_that_fills_the_gpu_gets_the_same_bits_in_a_batch(chunk, decodes
     batch.assert_invariant([0], (1, 2), causal=True)
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_drawn_batches_give_each_sequence_its_own_bits(seed):
+    source = random.Random(seed)
+    kv_heads, group = source.choice([1, 2, 3, 8]), source.choice([1, 4, 7])
+    lengths = [(int(2 ** source.uniform(0, 10)), int(2 ** source.uniform(9, 14.5))) for _ in range(6)]
+    decodes = [(1, source.randrange(20_000)) for _ in range(source.choice([0, 140]))]
+    batch = Batch(lengths + decodes, source.choice([16, 48, 256]), group * kv_heads, kv_heads)
+    window = source.choice([-1, source.randrange(3000, 9000)]), source.choice([-1, 0, 200])
+    batch.assert_invariant(range(6), (1, 5, 23), window_size=window)
+
+
 def test_outputs_without_an_lse_get_the_same_bits_in_any_batch():
     batch = Batch([(32, 17_000)] * 70)
     q, places = batch.q.unflatten(0, (70, -1)), [batch.arguments[name] for name in ("cache_seqlens", "block_table")]
