@@ -89,15 +89,15 @@ struct Item {
 
 DEVICE void describe(Tile& tile, const Params& p, const SequencePlan& plan, int queue, Item item) {
   const int batch = plan.batch;
-  // A sequence's few tiles read its keys in step. Of two long ones, the one with fewer rows takes both consumers too: it
-  // would otherwise get so far ahead that the keys came from HBM twice.
+  // If a long sequence has two tiles for each head, both take both consumers. The one with fewer rows would otherwise
+  // get so far ahead that the keys came from HBM twice.
   const Sequence& s = plan.sequence;
-  const bool twins = !LATENT && s.row_tiles(p) == 2 && s.end_key - s.first_key > 2048;
-  tile.streams = queue || plan.crowded || twins || (LATENT && (item.width > 1 || s.row_tiles(p) <= 4));
+  const bool two_in_step = !LATENT && s.row_tiles(p) == 2 && s.end_key - s.first_key > 2048;
+  tile.streams = queue || plan.crowded || two_in_step || (LATENT && (item.width > 1 || s.row_tiles(p) <= 4));
   tile.batch = batch, tile.start_q = s.start_q, tile.diagonal = s.diagonal();
   const u32 number = place_part(tile, p, plan, item.index_in(plan, queue) * item.width + item.sibling);
   place_keys(tile, p, plan, place_rows(tile, p, plan, number));
-  if constexpr (TALL_TILES && !LATENT) tile.paired = tile.rows > 64 || twins;
+  if constexpr (TALL_TILES && !LATENT) tile.paired = tile.rows > 64 || two_in_step;
   if constexpr (DESCALED) {
     const auto descale = [&](const float* factors) { return factors ? factors[i64(batch) * p.kv_heads + tile.kv_head] : 1; };
     tile.scale = p.scale * descale(p.k_descale), tile.v_descale = descale(p.v_descale);

@@ -196,6 +196,11 @@ _LATENT = LatentVariant(block_keys=32, k_stages=4, q_register_steps=28)
 _PAIRED_LATENT = replace(_LATENT, cluster=2)
 
 
+def _is_invariant(r: Request) -> bool:
+    """A caller who sets num_splits wants a split that doesn't depend on the batch either."""
+    return bool(r.options.batch_invariant or r.options.num_splits)
+
+
 def choose_tilings(r: Request, *, by_tma: bool = True) -> list[tuple[ServingVariant, range]]:
     """The kernels of a call, each with the numbers of queries that a sequence must have to be its work."""
 
@@ -205,7 +210,7 @@ def choose_tilings(r: Request, *, by_tma: bool = True) -> list[tuple[ServingVari
     every = range(1, r.seq_q + 1)
     if not (r.cache and r.cache.fp8):
         # An invariant split must not depend on how many queries the other sequences have.
-        rows = r.group * (1 if r.packed or r.options.batch_invariant or r.options.num_splits else r.seq_q)
+        rows = r.group * (1 if r.packed or _is_invariant(r) else r.seq_q)
         tiling = narrowest((*_TILINGS, _LATENT if rows % _PAIRED_LATENT.tile_rows else _PAIRED_LATENT))
         # Wider tilings have too few keys in a block to give each warp 16, and keep their one loader.
         if tiling not in _TILINGS[:2]:
@@ -244,7 +249,7 @@ def specialise(tiling: ServingVariant, r: Request) -> ServingVariant:
         packed=False,
         left_window=variant.left_window or cache.left_padded,
         descaled=cache.descaled,
-        invariant=bool(r.options.batch_invariant or r.options.num_splits),
+        invariant=_is_invariant(r),
         any_scale=variant.any_scale or cache.descaled,
         ones_panel=variant.ones_panel and variant.row_sum,
     )
