@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 
+import flashinfer_peer
 import torch
 from tensorized.plain_attention import draw
 from turns import median_microseconds
@@ -154,12 +155,13 @@ KERNELS = [
     ),
     ("fa4", plainly(fa4)),
     ("flash-mla", plainly(flash_mla)),
+    *(("flashinfer", prepare) for prepare in flashinfer_peer.SETTINGS),
 ]
 
 
 def measure_row(shape, kernels=KERNELS):
     """Returns the median microseconds of each kernel that takes the shape, and why the others don't."""
-    (tensors, options), calls, skipped, ours = arguments_of(shape), {}, {}, None
+    (tensors, options), calls, declined, failed, ours = arguments_of(shape), {}, {}, {}, None
     for place, (name, prepare) in enumerate(kernels):
         try:
             call = prepare(*tensors, **options)
@@ -167,17 +169,18 @@ def measure_row(shape, kernels=KERNELS):
         except (ImportError, RuntimeError, TypeError, ValueError, AssertionError) as error:
             if name in (OURS, INVARIANT):
                 raise
-            skipped[name] = str(error).partition("\n")[0][:70]
+            (declined if isinstance(error, NotImplementedError) else failed)[name] = str(error).partition("\n")[0][:70]
             continue
         ours = result if ours is None else ours
         if (result - ours).norm() < 0.01 * ours.norm():
             calls[name, place] = call
         else:
-            skipped[name] = "its results differ"
+            failed[name] = "its results differ"
     times = {}
     for (name, _), us in median_microseconds(calls, ROUNDS, QUEUE_MS).items():
         times[name] = min(us, times.get(name, torch.inf))
-    return times, skipped
+    # A peer's settings need not all suit a row, but any that fails is reported.
+    return times, {name: reason for name, reason in declined.items() if name not in times} | failed
 
 
 def report(rows):
@@ -196,7 +199,7 @@ def report(rows):
 
 
 # Tune on other seeds than this one, so that its shapes stay a fair test.
-FIGURES = {"main": MAIN, "others": OTHERS, "small": SMALL, "drawn": drawn(seed=101)}
+FIGURES = {"main": MAIN, "others": OTHERS, "small": SMALL, "drawn": drawn(seed=102)}
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name())
