@@ -42,32 +42,30 @@ DEVICE void release_in_cluster(Ring<STAGES>& ring) {
   ring.advance();
 }
 
-// Sends numbers from the first block of a cluster to the second.
+// Sends numbers from the first block of a cluster to the second. Each comes in one word with its place in the series,
+// and the answer depends on that word, so a number can't be overwritten before it has been read. Answering with an
+// arrival at the other block's mbarrier fails to ensure that, rarely, even after a fence.
 struct Broadcast {
-  RingBarriers<1> barriers;
-  u32 value, count;
+  u64 message;  // in the first block, the last one that the second has read
+  u32 count;
 
+  // A fence must come between this and the cluster's barrier.
   DEVICE void init() {
-    if constexpr (CLUSTER > 1) barriers.init(1), count = 0;
+    if constexpr (CLUSTER > 1) message = count = 0;
   }
 
   // One warp of each block calls this. Lane 0 of both gets the number of the first block's lane 0.
   DEVICE u32 of_first_block(u32 own) {
     if constexpr (CLUSTER > 1) {
-      Ring<1> ring(barriers);
-      ring.count = uniform(count);
-      if (lane() == 0) count = ring.count + 1;
-      if (uniform(cluster_rank()) == 0) {
-        ring.wait_until_empty();
-        if (lane() == 0)
-          asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(address_in(1, shared_address(&value))),
-                       "r"(own), "r"(address_in(1, ring.full()))
-                       : "memory");
-      } else {
-        if (lane() == 0) barrier_expect(ring.full(), sizeof(value));
-        ring.wait_until_full();
-        own = uniform(value);
-        if (lane() == 0) barrier_arrive_in(0, ring.empty());
+      const u32 rank = uniform(cluster_rank()), earlier = uniform(count);
+      u64 seen;
+      do seen = *static_cast<volatile u64*>(&message);
+      while (__any_sync(ALL_LANES, seen >> 32 != earlier + rank));
+      if (rank) own = seen;
+      if (lane() == 0) {
+        count = earlier + 1;
+        const u32 other = address_in(1 - rank, shared_address(&message));
+        asm volatile("st.relaxed.cluster.shared::cluster.u64 [%0], %1;" ::"r"(other), "l"(u64(earlier + 1) << 32 | own) : "memory");
       }
       __syncwarp();
     }
