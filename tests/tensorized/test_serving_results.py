@@ -71,11 +71,10 @@ class Batch:
         return attention(self.q, self.k, self.v, **self.arguments, return_lse=True, **options)
 
     def alone(self, i, copies=1, **options):
-        """The output and LSE of sequence i as an unpacked batch of `copies` copies gives them to the last."""
+        """The outputs and LSEs of an unpacked batch of `copies` copies of sequence i."""
         own = {name: each[[i] * copies] for name, each in self.arguments.items() if name != "cu_seqlens_q"}
         q = self.q[self.starts[i] : self.starts[i + 1]].expand(copies, -1, -1, -1)
-        out, lse = attention(q, self.k, self.v, **own, return_lse=True, **options)
-        return out[-1], lse[-1]
+        return attention(q, self.k, self.v, **own, return_lse=True, **options)
 
     def assert_invariant(self, sequences, copies=(1,), **options):
         out, lse = self.attend(batch_invariant=True, **options)
@@ -83,8 +82,8 @@ class Batch:
         for i, count in itertools.product(sequences, copies):
             rows = slice(self.starts[i], self.starts[i + 1])
             own_out, own_lse = self.alone(i, count, batch_invariant=True, **options)
-            assert torch.equal(own_out, out[rows]), f"{count} of {self.lengths[i]}"
-            assert torch.equal(own_lse, lse[:, rows]), f"{count} of {self.lengths[i]}"
+            assert (own_out == out[rows]).all(), f"{count} of {self.lengths[i]}"
+            assert (own_lse == lse[:, rows]).all(), f"{count} of {self.lengths[i]}"
 
     def sequence(self, i):
         """Its q, k and v, as a batch of one."""
@@ -298,17 +297,79 @@ def test_drawn_batches_give_each_sequence_its_own_bits(seed):
     batch.assert_invariant(range(6), (1, 5, 23), window_size=window)
 
 
+# Each has the range of its sequences' queries, within which they all have the same tiles.
+SAME_TILES = {
+    "half a tile": ((5, 16), {}),
+    "one tile": ((17, 32), {"heads": 32, "kv_heads": 8}),
+    "two tiles": ((19, 36), {"heads": 28, "kv_heads": 4}),
+    "four tiles, dim 64": ((97, 128), {"dim": 64, "dtype": torch.float16}),
+    "latent, few rows": ((1, 3), LATENT | {"heads": 8}),
+    "latent": ((1, 1), LATENT | {"heads": 40}),
+    "latent, three tiles": ((3, 3), LATENT | {"heads": 64, "dtype": torch.float16}),
+    "paired": ((2, 2), PAIRED),
+}
+
+
+def batch_of_the_same_tiles(kind, seed):
+    (queries, options), source = SAME_TILES[kind], random.Random(f"{kind} {seed}")
+    count = source.randint(3, 14) * 8 // max(options.get("kv_heads", 2), 2)
+    median, spread = source.uniform(2000, 9000), source.choice([0, 0.1, 1])
+    keys = [min(int(median * source.lognormvariate(0, spread)), 30_000) for _ in range(count)]
+    return Batch([(source.randint(*queries), each) for each in keys] + [(0, 9), (queries[0], 2)][: seed % 3], **options)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("kind", SAME_TILES)
+def test_stretches_are_right_and_handovers_change_no_bit(kind, seed):
+    batch, options = batch_of_the_same_tiles(kind, seed), {"window_size": (5000 if seed == 5 else -1, 0)}
+    batch.check(**options)
+    batch.assert_invariant([i for i, (queries, _) in enumerate(batch.lengths) if queries], **options)
+
+
+@pytest.mark.parametrize("scale", [1.0, 30.0, 1e25])
+@pytest.mark.parametrize("kind", ["two tiles", "paired"])
+def test_a_resumed_softmax_raises_its_maxima_as_an_unbroken_one_does(kind, scale):
+    batch = batch_of_the_same_tiles(kind, seed=0)
+    batch.q, batch.k = batch.q.round(), batch.k.round()
+    batch.v = batch.k[..., :512] if kind == "paired" else batch.v
+    batch.assert_invariant(range(len(batch.lengths)), softmax_scale=scale)
+
+
+@pytest.mark.parametrize(("count", "queries", "options"), [(45, 40, {}), (90, 1, PAIRED)], ids=["bf16", "paired"])
+def test_unsplit_sequences_that_are_handed_over_get_the_same_bits(count, queries, options):
+    batch = Batch([(queries, 2000 + 37 * i) for i in range(count)], **options)
+    q, lengths, table = (
+        batch.q.unflatten(0, (count, -1)),
+        batch.arguments["cache_seqlens"],
+        batch.arguments["block_table"],
+    )
+
+    def attend(own):
+        places = {"cache_seqlens": lengths[own], "block_table": table[own]}
+        return flash_attn_with_kvcache(q[own], batch.k, batch.v, **places, causal=True, num_splits=1)
+
+    assert torch.equal(attend(slice(count)), torch.cat([attend(slice(i, i + 1)) for i in range(count)]))
+
+
+def test_a_thousand_launches_of_clusters_with_a_cold_l2_all_end_with_the_same_bits():
+    batch, other_data = Batch([(1, 5000)] * 101, 64, **PAIRED), torch.empty(2**25, device="cuda")
+    expected = batch.attend(batch_invariant=True)[0]
+    for _ in range(1000):
+        other_data.zero_()
+        assert torch.equal(batch.attend(batch_invariant=True)[0], expected)
+
+
 def test_outputs_without_an_lse_get_the_same_bits_in_any_batch():
     batch = Batch([(32, 17_000)] * 70)
     q, places = batch.q.unflatten(0, (70, -1)), [batch.arguments[name] for name in ("cache_seqlens", "block_table")]
 
-    def first_of(count):
+    def first(count):
         own = {"cache_seqlens": places[0][:count], "block_table": places[1][:count]}
-        return attention(q[:count], batch.k, batch.v, **own, batch_invariant=True)[0]
+        return attention(q[:count], batch.k, batch.v, **own, batch_invariant=True)
 
     right, _, size = exact(*batch.sequence(0))
-    assert ((first_of(1) - right[0]).abs() <= 1.5 * torch.finfo(q.dtype).eps * size[0]).all()
-    assert all(torch.equal(first_of(count), first_of(1)) for count in (12, 30, 70))
+    assert ((first(1) - right).abs() <= 1.5 * torch.finfo(q.dtype).eps * size).all()
+    assert all(torch.equal(first(count), first(70)[:count]) for count in (1, 12, 30, 41))
 
 
 @both_dtypes
@@ -340,14 +401,18 @@ def test_one_graph_serves_every_step():
         batch.assert_right(result, causal=True)
 
 
-@pytest.mark.parametrize(("lengths", "options"), [(MIXED, {}), (DECODES, PAIRED)], ids=["mixed", "paired"])
-def test_launches_on_several_streams_never_wait_for_each_other(lengths, options):
+@pytest.mark.parametrize(
+    ("lengths", "options", "invariant"),
+    [(MIXED, {}, False), (DECODES, PAIRED, False), ([(40, 7000)] * 21, {}, True), ([(1, 5000)] * 45, PAIRED, True)],
+    ids=["mixed", "paired", "handovers", "paired handovers"],
+)
+def test_launches_on_several_streams_never_wait_for_each_other(lengths, options, invariant):
     batch = Batch(lengths, **options)
-    expected, results = batch.attend(causal=True)[0], []
+    expected, results = batch.attend(causal=True, batch_invariant=invariant)[0], []
     torch.cuda.synchronize()
     for stream in [torch.cuda.Stream() for _ in range(3)] * 30:
         with torch.cuda.stream(stream):
-            results.append(batch.attend(causal=True)[0])
+            results.append(batch.attend(causal=True, batch_invariant=invariant)[0])
     torch.cuda.synchronize()
     assert (torch.stack(results) == expected).all()
 

@@ -111,6 +111,9 @@ struct Softmax {
     return __any_sync(ALL_LANES, VECTOR_SUM ? is_too_large(latest_sum[0] + latest_sum[1]) : latest_largest != LARGEST_WEIGHTS);
   }
 
+  // It is always false, but the compiler can't know that without the latest weights.
+  DEVICE bool has_negative_weight() const { return VECTOR_SUM ? latest_sum[0] + latest_sum[1] < 0 : latest_largest == 0; }
+
   // The same for one row.
   DEVICE bool row_overflowed(const u32 (&weights)[N / 2], int half) const {
     u32 largest = LARGEST_WEIGHTS;

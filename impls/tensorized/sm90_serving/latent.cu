@@ -5,16 +5,30 @@
 // memory to the other two, which multiply them by 256 columns of the values each. A block of keys is loaded once.
 // Where rows come in multiples of 128, pairs of blocks share those loads too: see cluster.cuh.
 #include "common/products.cuh"
+#include "sm90_serving/handover.cuh"
 #include "sm90_serving/loader.cuh"
 #include "sm90_serving/merge.cuh"
 #include "sm90_serving/scheduler.cuh"
 
 constexpr int KEY_PANELS = DIM / PANEL_COLUMNS, Q_REGISTER_PANELS = Q_REGISTER_STEPS / 4;
 constexpr int HALF_COLUMNS = VALUE_DIM / 2, WEIGHT_STAGES = 2;
-constexpr int HANDOFF_STEP = 24;  // of the 36 that make a block's scores
+constexpr int PASSING_STEP = 24;  // of the 36 that make a block's scores
 
 // Where this block's rows start in a tile.
 DEVICE int first_own_row() { return 64 * cluster_rank(); }
+
+// A warp whose 16 rows don't exist has nothing to hand over.
+DEVICE Share share_of_warp(const Tile& tile, int warp) {
+  return HANDOVERS && (CLUSTER > 1 || 16 * (warp % 4) < uniform(tile.rows)) ? tile.own_share() : Share{};
+}
+
+// The eight warps of the output come first in a handover, and the four of the softmax after them.
+constexpr int OUTPUT_WARP_QUADS = 32 * HALF_COLUMNS / 8;
+static_assert(!HANDOVERS || 8 * OUTPUT_WARP_QUADS + 4 * 32 <= HANDOVER_QUADS);
+DEVICE Handover output_handover(const Params& p, const Tile& tile, int warp) { return {p, tile.own_share(), warp, warp * OUTPUT_WARP_QUADS}; }
+DEVICE Handover softmax_handover(const Params& p, const Tile& tile, int warp) {
+  return {p, tile.own_share(), 8 + warp, 8 * OUTPUT_WARP_QUADS + 32 * warp};
+}
 
 // LatentVariant.shared_bytes counts the same.
 struct Storage {
@@ -41,7 +55,7 @@ DEVICE void compute_weights(const Params& p, Storage& shared, int warp) {
   Ring<K_STAGES> k_ring(shared.k_ring);
   Ring<WEIGHT_STAGES> weight_ring(shared.weight_ring);
   // It has no branch, which would end a run of wgmma instructions.
-  const auto hand_on = [&](bool wanted) {
+  const auto pass_weights = [&](bool wanted) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(weight_ring.full()),
                  "r"(u32(wanted && lane() == 0))
                  : "memory");
@@ -58,6 +72,7 @@ DEVICE void compute_weights(const Params& p, Storage& shared, int warp) {
     const ScoreSteps steps{p, tile, first_own_row() + 16 * warp};
     Softmax<SCORES> softmax{softmax_scale(p)};
     start_without_maxima(softmax);
+    if (share_of_warp(tile, warp).resumes()) softmax_handover(p, tile, warp).take(softmax);
     q_rest_ring.wait_until_full();
 
     NO_UNROLL for (int key = last_key; key >= first_key; key -= BLOCK_KEYS) {
@@ -73,7 +88,7 @@ DEVICE void compute_weights(const Params& p, Storage& shared, int warp) {
         else Wgmma<BLOCK_KEYS>::mma_nt(scores, rest, columns, true);
         // The last block's weights are held back, so that its values reach the tensor cores as these scores leave
         // them, and keep them busy while this block's softmax runs.
-        if (step + 1 == HANDOFF_STEP) hand_on(key != last_key);
+        if (step + 1 == PASSING_STEP) pass_weights(key != last_key);
       }
       wgmma_commit();
       k_ring.advance();
@@ -97,7 +112,8 @@ DEVICE void compute_weights(const Params& p, Storage& shared, int warp) {
     UNROLL for (int half = 0; half < 2; ++half)
       shared.sums[weight_ring.stage()][16 * warp + thread_row(half)] = {softmax.row_max[half], quad_sum(softmax.sum[half])};
     __syncwarp();
-    hand_on(true);
+    pass_weights(true);
+    if (share_of_warp(tile, warp).hands_over()) softmax_handover(p, tile, warp).give(softmax);
   });
 }
 
@@ -109,6 +125,7 @@ DEVICE void compute_output(const Params& p, Storage& shared, int warp) {
 
   for_each_tile(shared.schedule, [&](const Tile& tile) {
     float output[HALF_COLUMNS / 2] = {};
+    if (share_of_warp(tile, warp).resumes()) output_handover(p, tile, warp).take(output);
     RowSums sums[2];
     NO_UNROLL for (int left = uniform(tile.blocks);; weight_ring.release()) {
       weight_ring.wait_until_full();
@@ -140,6 +157,7 @@ DEVICE void compute_output(const Params& p, Storage& shared, int warp) {
     }
     __syncwarp();
     weight_ring.release();
+    if (share_of_warp(tile, warp).hands_over()) return output_handover(p, tile, warp).give(output);
     write_rows<HALF_COLUMNS>(p, tile, first_own_row() + first_index, first_column, output, sums);
   });
   cluster_arrive();

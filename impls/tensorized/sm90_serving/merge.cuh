@@ -7,6 +7,9 @@
 
 constexpr int SLOT_QUADS = SLOT_FLOATS / 4;
 
+// Sums that blocks may also have made must be made in the same order here: see segments.cuh.
+constexpr bool PAIRWISE = INVARIANT && !LATENT;
+
 // A thread's share of a row: QUADS groups of four columns, starting with group `quad`.
 template <int QUADS>
 struct MergedRow {
@@ -38,6 +41,19 @@ struct MergedRow {
     }
   }
 
+  // Adds the slots one after the other, so the bits don't depend on how many are loaded together.
+  template <int BATCH>
+  DEVICE void sum_in_order(const Params& p, const float4* slot, int count) {
+    NO_UNROLL for (int first = 0; first < count; first += BATCH) {
+      MergedRow parts[BATCH];
+      UNROLL for (int i = 0; i < BATCH; ++i) parts[i].quad = quad, parts[i].read_slot(slot + min(first + i, count - 1) * SLOT_QUADS);
+      if (first) add(p, parts[0]);
+      else *this = parts[0];
+      UNROLL for (int i = 1; i < BATCH; ++i)
+        if (first + i < count) add(p, parts[i]);
+    }
+  }
+
   DEVICE void add(const Params& p, const MergedRow& other) {
     const MergeFactors factors = merge_sums(p, sums, other.sums);
     UNROLL for (int j = 0; j < QUADS; ++j) {
@@ -48,7 +64,8 @@ struct MergedRow {
 
   DEVICE void read_slot(const float4* slot) {
     sums = *reinterpret_cast<const RowSums*>(slot + VALUE_DIM / 4);
-    UNROLL for (int j = 0; j < QUADS; ++j) output[j] = slot[quad + j * ROW_THREADS];
+    // Latent slots may be more than L2 holds, and those that are read should not push out those that are still to be.
+    UNROLL for (int j = 0; j < QUADS; ++j) output[j] = LATENT ? __ldcs(slot + quad + j * ROW_THREADS) : slot[quad + j * ROW_THREADS];
   }
 
   DEVICE void write_slot(float4* slot) const {
@@ -67,7 +84,7 @@ struct MergedRow {
   }
 };
 
-// A merge that is not `real` reads the first slot, and writes nothing.
+// RUN is as in sum_runs. A merge that is not `real` reads the first slot, and writes nothing.
 template <int QUADS, int BATCH, int RUN = BATCH>
 DEVICE void merge_rows(const Params& p, int rows, u32 first_thread, u32 threads, bool real) {
   constexpr int ROW_THREADS = MergedRow<QUADS>::ROW_THREADS;
@@ -81,7 +98,9 @@ DEVICE void merge_rows(const Params& p, int rows, u32 first_thread, u32 threads,
     next = row_at(index = real ? index + step : rows);
     if (!split.parts) continue;
     MergedRow<QUADS> merged{int(first_thread % ROW_THREADS)};
-    merged.template sum_runs<BATCH, RUN>(p, reinterpret_cast<const float4*>(p.slots) + i64(split.first_slot) * SLOT_QUADS, split.parts);
+    const float4* slots = reinterpret_cast<const float4*>(p.slots) + i64(split.first_slot) * SLOT_QUADS;
+    if constexpr (PAIRWISE) merged.template sum_runs<BATCH, RUN>(p, slots, split.parts);
+    else merged.template sum_in_order<BATCH>(p, slots, split.parts);
     merged.write_result(p, split.row, split.v_descale, real);
   }
 }
@@ -113,12 +132,12 @@ DEVICE void finish_block(const Params& p, Schedule& schedule, int warp) {
         synchronize_consumers<WARPS>();
       }
       const u32 first_thread = real ? 32 * (warp * gridDim.x + blockIdx.x) + lane() : lane(), threads = 32 * WARPS * gridDim.x;
-      // Few rows usually have many parts each, and many rows have few.
-      // In batch-invariant mode both ways must sum pairwise, which the second does up to six parts.
-      const bool few_rows = rows <= 4 * threads / (VALUE_DIM / 4) || (INVARIANT && schedule.most_parts > 6);
-      constexpr int QUADS = TALL_TILES ? 2 : 1, BATCH = 16 / QUADS;
-      if (__builtin_expect(few_rows, 1)) merge_rows<QUADS, BATCH, INVARIANT ? 16 : BATCH>(p, rows, first_thread, threads, real);
-      else merge_rows<8, 2>(p, rows, first_thread, threads, real);
+      // Few rows usually have many parts each, and many rows have few. The second way loads two parts at once, or four
+      // for stretches, which often have three. It adds pairwise only up to six.
+      constexpr int QUADS = TALL_TILES ? 2 : 1, BATCH = 16 / QUADS, FEW_PARTS = STRETCHES && !INVARIANT && !LATENT ? 4 : 2;
+      const bool few_rows = rows <= 8 / FEW_PARTS * threads / (VALUE_DIM / 4) || (PAIRWISE && schedule.most_parts > 6);
+      if (__builtin_expect(few_rows, 1)) merge_rows<QUADS, BATCH, 16>(p, rows, first_thread, threads, real);
+      else merge_rows<8, FEW_PARTS>(p, rows, first_thread, threads, real);
     }
   }
   // The last block to get here leaves the counters at zero for the next launch.

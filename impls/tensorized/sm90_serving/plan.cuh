@@ -7,67 +7,15 @@
 // There are two queues. Decodes wait for HBM and chunks for the tensor cores, so each kind is given its share of the
 // blocks, and the two run side by side. A block whose queue is empty goes on to the other.
 //
-// A latent batch whose sequences all have the same few tiles needs no guessing. Its sequences are laid end to end, and
-// cut into equal stretches. An item is then one tile of every sequence in a stretch, and each block takes one. The
-// tiles that read the same keys stay in step, and all blocks finish together. The other kernels gain nothing by it:
-// their tiles wait for HBM, which some blocks get more of than others.
-//
-// In batch-invariant mode, keys can be split only between the segments of segments.cuh, and there are no stretches.
+// A batch whose sequences all have the same few tiles may be cut into stretches instead: see stretches.cuh.
+// In batch-invariant mode, keys can be split only between the segments of segments.cuh.
 //
 // Every block works out the same plan before it starts, one sequence for each thread.
 #pragma once
-#include "sm90_serving/segments.cuh"
+#include "sm90_serving/stretches.cuh"
 
-// A sequence's tiles are numbered from 0. The first `early_tiles` have `early_parts` each, and the rest `late_parts`.
-struct alignas(16) SequencePlan {
-  Sequence sequence;
-  int batch;
-  u32 end_item[2];  // in each queue, its items are those from the previous sequence's end to this one
-  u32 items;        // with stretches, these two count stretches and not items
-  int early_tiles;
-  short early_parts, late_parts;
-  int first_slot, first_split_row;
-  float first_cut, stretch;  // in blocks of keys: where its second part starts, and how far apart the later ones do
-  bool crowded;              // whether many blocks stream decodes through L2, so that keys don't stay there
-  unsigned char wave_segments, segments;  // as in Segments, if parts are runs of them; or else 1
-  int wave_tiles;
-};
-static_assert(sizeof(SequencePlan) == 64 && sizeof(SplitRow) == 32, "serving.py reserves the workspace by these sizes");
-
-// Whether the batch has a say in how any tile is split.
-constexpr bool GUIDED = !INVARIANT || (TALL_TILES && !LATENT);
-
-DEVICE SequencePlan* plans_of(const Params& p) { return p.plans + blockIdx.x * p.own_plans; }
-
-// Times are counted in the time that the tensor cores take for one block of keys.
-struct Costs {
-  // A tile that shares its keys with no other waits for HBM, which takes this much longer than the products.
-  // A cluster's tile has rows enough not to wait.
-  static constexpr float HBM = CLUSTER > 1 ? 1 : 1.7f;
-  // Starting and ending a tile. The latent kernel can't load its queries ahead.
-  static constexpr float TILE = LATENT ? 4 : 0.6f;
-  // Writing a full tile's partial results, and reading them back.
-  static constexpr float MERGE = 10.f * TILE_ROWS / CLUSTER * VALUE_DIM / KEY_VALUE_BYTES;
-
-  int queue, tiles, tile_rows;
-  float per_block, longest_tile, all_tiles;
-
-  DEVICE Costs(const Params& p, const Sequence& s) {
-    const int row_tiles = s.row_tiles(p);
-    tiles = row_tiles * p.kv_heads, tile_rows = min(s.rows(p), TILE_ROWS);
-    queue = !TALL_TILES || row_tiles == 1, per_block = queue ? HBM : 1;
-    const float first = tile(p, s, 0), last = tile(p, s, row_tiles - 1);
-    longest_tile = fmaxf(first, last), all_tiles = tiles * (first + last) / 2;
-  }
-
-  DEVICE float tile(const Params& p, const Sequence& s, int row_tile) const {
-    return s.seq_q ? s.blocks(p, row_tile).count * per_block + TILE : 0;
-  }
-  DEVICE float part() const { return TILE + MERGE / TILE_ROWS * tile_rows; }
-};
-
-// A part must have enough keys to be worth its fixed cost.
-DEVICE int limit_parts(float parts, float tile, float shortest) { return fmaxf(fminf(fminf(parts, __fdividef(tile, shortest)), 128), 1); }
+// Whether tiles are split by their place in the queue.
+constexpr bool GUIDED = TALL_TILES && !(LATENT && INVARIANT);
 
 // The parts for `count` tiles of cost `tile`, when `later` work follows them on the same `blocks`.
 DEVICE int late_parts(const Costs& costs, int segments, int count, float tile, float later, u32 blocks) {
@@ -88,7 +36,7 @@ struct PlanScratch {
   u32 sort_keys[128];
   int sorted_owners[128];
   u64 warp_sums[4][4];
-  uint4 heights, most_work;  // an entry for each warp
+  BatchShape shapes[4];  // of each warp's sequences
 };
 
 DEVICE void synchronize_planners() { asm volatile("bar.sync 4, 128;" ::: "memory"); }
@@ -182,35 +130,12 @@ DEVICE void split_guided(SequencePlan& plan, const Params& p, const Costs& costs
   plan.late_parts = late_parts(costs, late_segments, costs.tiles - plan.early_tiles, costs.tile(p, s, late_row_tile), work_after, blocks);
 }
 
-// One bit for each number of row tiles that occurs. The top one is for tiles that differ in length, or are too many.
-DEVICE u32 height_bit(const Params& p, const Sequence& s) { return s.seq_q ? 1u << (s.seq_q > 128 ? 31 : min(s.row_tiles(p), 31)) : 0; }
-
-// How many tiles each sequence has, if the batch is to be cut into stretches, or else 0.
-DEVICE u32 stretch_width(const Params& p, const PlanScratch& scratch, u32 all_work) {
-  const uint4 bits = scratch.heights, most = scratch.most_work;
-  const u32 heights = bits.x | bits.y | bits.z | bits.w, width = (__ffs(heights) - 1) * p.kv_heads;
-  if (!LATENT || INVARIANT || __popc(heights) != 1 || heights >> 31) return 0;
-  // Equally long tiles that come in whole waves need no cuts.
-  const float waves = ceilf(__fdividef(float(p.batch) * width - 0.5f, cluster_count()));
-  if (waves > 1 && waves * cluster_count() * max(max(most.x, most.y), max(most.z, most.w)) < 1.04f * width * all_work) return 0;
-  // The blocks that are left over stay idle.
-  return cluster_count() % width <= cluster_count() / 25 ? width : 0;
-}
-
-// The sequence's work starts at `before`, of `all`. Returns its last stretch.
-DEVICE u32 split_at_stretches(SequencePlan& plan, const Costs& costs, u32 before, float all, u32 width) {
-  // From here on, times are those of one block.
-  const float share = __frcp_rn(width), start = before * share, end = (before + u32(ceilf(costs.all_tiles))) * share;
-  const u32 stretches = cluster_count() / width;
-  const float stretch = fmaxf(__fdividef(all * share, stretches), 2 * Costs::TILE + 0.25f * Costs::MERGE + 2);
-  const auto stretch_at = [&](float time) { return min(u32(__fdividef(time, stretch)), stretches - 1); };
-  // A cut that would leave almost no keys moves to the sequence's edge. Moving it further would delay the whole launch.
-  const float margin = 1.5f, middle = (start + end) / 2;
-  const u32 first = stretch_at(fminf(start + Costs::TILE + margin, middle)), last = stretch_at(fmaxf(end - margin, middle));
-  plan.early_tiles = costs.tiles, plan.late_parts = 1, plan.early_parts = last - first + 1;
-  plan.stretch = __fdividef(stretch, costs.per_block);
-  plan.first_cut = __fdividef((first + 1) * stretch - start - Costs::TILE, costs.per_block) + 0.5f;
-  return last;
+// Short tiles are cheap to split, and blocks get unequal shares of HBM. So where all tiles are short, about three parts
+// for each block beat a guided plan. A tile has at most 16, which the merge loads at once, unless the GPU needs more.
+DEVICE void split_short(SequencePlan& plan, const Params& p, const Costs& costs, u32 all_work) {
+  const float length = fmaxf(__fdividef(all_work, 3.f * cluster_count()), 512.f / BLOCK_KEYS * Costs::HBM);
+  const float most = fmaxf(__fdividef(128.5f, p.kv_heads), 16);
+  plan.early_tiles = costs.tiles, plan.late_parts = 1, plan.early_parts = fminf(fmaxf(__fdividef(costs.longest_tile, length) + 0.5f, 1), most);
 }
 
 // Notes the segments in the plan. Where a block can't sum them, each is a part.
@@ -231,23 +156,23 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
   const auto sequence_at = [&](int batch) { return batch < p.batch ? Sequence::read(p, batch) : Sequence{}; };
   const auto work_of = [](const Costs& costs) { return in_queue(costs.queue, ceilf(costs.all_tiles)); };
   u64 own_work = 0;
-  u32 heights = 0, most_work = 0;
+  BatchShape shape{};
   NO_UNROLL for (int batch = threadIdx.x; batch < p.batch; batch += 128) {
     const Sequence s = sequence_at(batch);
-    const Costs costs(p, s);
-    own_work += work_of(costs), most_work = max(most_work, u32(costs.all_tiles)), heights |= height_bit(p, s);
+    const Segments segments = HANDOVERS ? Segments(p, s) : Segments();
+    const Costs costs(p, s, segments);
+    if (STRETCHES && s.seq_q) shape.add(BatchShape::of(p, s, costs, segments));
+    own_work += work_of(costs);
   }
-  if constexpr (LATENT) {
-    (&scratch.heights.x)[threadIdx.x / 32] = __reduce_or_sync(ALL_LANES, heights);
-    (&scratch.most_work.x)[threadIdx.x / 32] = __reduce_max_sync(ALL_LANES, most_work);
-  }
+  if constexpr (STRETCHES) scratch.shapes[threadIdx.x / 32] = shape.of_warp();
   PrefixSum all_work, work, early_items, optional_slots, slots, items;
-  if constexpr (TALL_TILES || !INVARIANT) all_work.add(own_work, scratch.warp_sums[1]);
+  if constexpr (TALL_TILES || !INVARIANT) all_work.add(own_work, scratch.warp_sums[2]);
   const u32 first_blocks = TALL_TILES ? chunk_blocks(all_work.total) : 0;
   // Even a block's first item is drawn. Every item then belongs to a running block, so the merge can safely wait for it.
   const int first_queue = cluster_index() >= first_blocks;
   u32 first_item = threadIdx.x == 0 ? draw_item(p, first_queue) : 0;
-  const u32 width = stretch_width(p, scratch, of_queue(first_queue, all_work.total));
+  const Stretches stretches(p, scratch.shapes, of_queue(first_queue, all_work.total));
+  const u32 width = stretches.width;
   const bool mixed = first_blocks && first_blocks < cluster_count();
   cluster_wait();
 
@@ -255,23 +180,30 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
     SequencePlan plan{sequence_at(first + threadIdx.x)};
     Sequence& s = plan.sequence;
     plan.batch = first + (p.batch > 1 && !width ? sort_by_length(p, scratch, s, min(p.batch - first, 128)) : threadIdx.x);
-    const Costs costs(p, s);
+    const Segments segments = INVARIANT ? Segments(p, s) : Segments();
+    const Costs costs(p, s, segments);
     const int queue = width ? first_queue : costs.queue;
     const u32 queue_work = of_queue(queue, all_work.total);
-    const u32 work_before = GUIDED ? of_queue(queue, work.add(work_of(costs), scratch.warp_sums[0])) : 0;
-    const Segments segments = INVARIANT ? Segments(p, s) : Segments();
+    const bool follows_others = width ? !stretches.for_each : GUIDED;
+    const u32 work_before = follows_others ? of_queue(queue, work.add(work_of(costs), scratch.warp_sums[0])) : 0;
     // A latent sequence's last wave is always split, so its tiles must keep their order.
     plan.crowded = mixed && 4 * first_blocks <= 3 * cluster_count() && !(LATENT && segments.wave_tiles && segments.count > 1);
     u32 last_stretch = 0;
-    if (width) {
-      last_stretch = split_at_stretches(plan, costs, work_before, queue_work, width);
+    if (stretches.for_each) {
+      last_stretch = stretches.split_equally(plan, costs, segments);
+    } else if (width) {
+      last_stretch = stretches.split_end_to_end(plan, costs, segments, work_before);
     } else if constexpr (GUIDED) {
       const u32 blocks = max(queue ? cluster_count() - first_blocks : first_blocks, 1);
       const auto count_before = [&](u32 wanted) { return of_queue(queue, early_items.add(in_queue(queue, wanted), scratch.warp_sums[2])); };
       split_guided(plan, p, costs, segments, {blocks, queue_work, work_before, mixed}, count_before);
+    } else if constexpr (!INVARIANT) {
+      split_short(plan, p, costs, queue_work);
+    }
+    if constexpr (INVARIANT && GUIDED) {
       // Segments that can't be summed in a block need their slots, so the others must keep to their own share.
       const u32 wanted = segments.summed ? split_parts(plan, costs) * costs.tile_rows : 0;
-      if (INVARIANT && wanted + optional_slots.add(wanted, scratch.warp_sums[3]) > p.slot_count) plan.early_parts = plan.late_parts = 1;
+      if (wanted + optional_slots.add(wanted, scratch.warp_sums[3]) > p.slot_count) plan.early_parts = plan.late_parts = 1;
     }
     if constexpr (INVARIANT) keep_segments(plan, segments);
 
@@ -283,13 +215,13 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
     const u64 first_slots = slots.add(own_slots, scratch.warp_sums[1]), end_slots = first_slots + own_slots;
     plan.first_slot = u32(first_slots), plan.first_split_row = first_slots >> 32;
     // Sequences for which no slots are left stay whole.
-    if (!INVARIANT && u32(end_slots) > p.slot_count) plan.early_parts = plan.late_parts = 1, parts = 0;
+    if (!INVARIANT && u32(end_slots) > p.slot_count) plan.early_parts = plan.late_parts = plan.items = 1, parts = 0;
     if (parts) atomicMax(&schedule.all_split_rows, int(end_slots >> 32)), atomicAdd(&schedule.all_parts, CLUSTER * parts);
-    if (INVARIANT && parts) atomicMax(&schedule.most_parts, max(int(plan.early_parts), int(plan.late_parts)));
+    if (INVARIANT && !LATENT && parts) atomicMax(&schedule.most_parts, max(int(plan.early_parts), int(plan.late_parts)));
 
     u64 end_items;
     if (width) {
-      plan.items = plan.early_parts, end_items = in_queue(queue, last_stretch + 1);
+      end_items = in_queue(queue, last_stretch + 1);
     } else {
       plan.items = plan.early_tiles * plan.early_parts + (costs.tiles - plan.early_tiles) * plan.late_parts;
       end_items = items.add(in_queue(queue, plan.items), scratch.warp_sums[2]) + in_queue(queue, plan.items);

@@ -15,6 +15,9 @@ constexpr int SLOT_FLOATS = VALUE_DIM + 8;
 
 constexpr int SHORT_ROWS = 16;
 
+// Whether one block may start a part and another resume it.
+constexpr bool HANDOVERS = STRETCHES && INVARIANT;
+
 DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // An arrival doesn't wait for the warp's loads from shared memory, so without the fence a copy can overtake them.
@@ -39,8 +42,8 @@ struct Params {
   SequencePlan* plans;
   SplitRow* split_rows;
   float* slots;
-  float4* stacks;  // see segment_sum.cuh
-  u32* counters;   // see Counter
+  float4 *stacks, *handovers;  // see segment_sum.cuh and handover.cuh
+  u32* counters;               // see Counter
   Strides q_strides, k_strides, v_strides, out_strides;
   int batch, heads, kv_heads, group, head_dim, value_dim;
   int seq_q;        // of all sequences together, if they are packed
@@ -61,8 +64,8 @@ struct Params {
 };
 
 // They are zero before and after a launch.
-// ITEMS_TAKEN is one counter for each queue of plan.cuh.
-enum Counter { ITEMS_TAKEN, PARTS_FINISHED = 2, BLOCKS_FINISHED };
+// ITEMS_TAKEN is one counter for each queue of plan.cuh, and HANDED_OVER a flag for each warp of each handover.
+enum Counter { ITEMS_TAKEN, PARTS_FINISHED = 2, BLOCKS_FINISHED, HANDED_OVER = 32 };
 
 struct BlockRange {
   int first, count;
@@ -86,6 +89,7 @@ struct alignas(16) Sequence {
   }
 
   DEVICE int diagonal() const { return end_key - seq_q; }
+  DEVICE int key_blocks() const { return divide_up(end_key - first_key, BLOCK_KEYS); }
   DEVICE int rows(const Params& p) const { return seq_q * p.group; }
   DEVICE int row_tiles(const Params& p) const { return TALL_TILES ? divide_up(rows(p), TILE_ROWS) : seq_q > 0; }
 
@@ -113,6 +117,18 @@ struct alignas(16) SplitRow {
   float v_descale;
 };
 
+// Two tiles may share a part. One has its last keys and hands it over, in the middle of a segment. The other resumes it.
+// It is all in one word, because the products leave little time for loads from shared memory.
+struct Share {
+  int bits;  // 0 for a whole part
+
+  static DEVICE Share of(bool resumes, u32 segment, u32 handover) { return {int(1 + resumes + 4 * (segment + MOST_SEGMENTS * handover))}; }
+  DEVICE bool hands_over() const { return bits & 1; }
+  DEVICE bool resumes() const { return bits & 2; }
+  DEVICE u32 segment() const { return u32(bits) / 4 % MOST_SEGMENTS; }
+  DEVICE u32 handover() const { return u32(bits) / 4 / MOST_SEGMENTS; }
+};
+
 // One item of work: up to TILE_ROWS rows of one KV head, and one part of their keys. The last block is taken first.
 struct alignas(16) Tile {
   int blocks;    // 0: there is no more work
@@ -124,11 +140,13 @@ struct alignas(16) Tile {
   int part, parts;
   int first_slot, first_split_row, split_rows;
   float scale, v_descale;
-  u32 segment_step, segment_start;  // see for_each_segment; no step: the part is one segment
+  int segment_step, segment_start;  // see for_each_segment; no step: the part is one segment
   bool paired;                      // whether it takes both of serving.cu's consumers
-  bool streams;                     // whether all tiles that read its keys do so at about the same time
+  bool streams;                     // whether its keys are marked to leave L2 first
+  Share share;
 
   DEVICE bool is_segmented() const { return INVARIANT && uniform(segment_step); }
+  DEVICE Share own_share() const { return {HANDOVERS ? uniform(share.bits) : 0}; }
   DEVICE int slot_of(int index) const { return first_slot + index * parts + part; }
 
   // Rows past the end stand for the last one.

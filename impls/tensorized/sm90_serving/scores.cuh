@@ -37,14 +37,17 @@ struct ScoreSteps {
   }
 };
 
-// A tile's first block sets the row maxima.
+// A tile's first block sets the row maxima. One that `resumes` a softmax raises them as raise_overflowed_rows would,
+// and returns the factors for the output so far.
 template <int N>
-DEVICE void start_softmax(Softmax<N>& softmax, float (&scores)[N], u32 (&weights)[N / 2]) {
-  softmax.reset();
-  softmax.update_row_max(scores);
+DEVICE RowPair start_softmax(Softmax<N>& softmax, float (&scores)[N], u32 (&weights)[N / 2], bool resumes) {
+  if (resumes) softmax.exp_block(scores, weights);
+  else softmax.reset();
+  const RowPair factors = softmax.update_row_max(scores, !resumes || softmax.row_overflowed(weights, 0), !resumes || softmax.row_overflowed(weights, 1));
   softmax.exp_block(scores, weights);
   softmax.expire_extreme_offsets();
   softmax.accept_block();
+  return factors;
 }
 
 // Or it overflows, and sets them as any later block would. That takes longer, but needs no code of its own.

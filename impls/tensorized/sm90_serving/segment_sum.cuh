@@ -5,6 +5,7 @@
 // room. A thread reads only what it has written, and needs no fence.
 #pragma once
 #include "common/wgmma.cuh"
+#include "sm90_serving/handover.cuh"
 #include "sm90_serving/results.cuh"
 
 // A level holds each thread's outputs, and then the RowSums of each quad's two rows. variant.py counts the same.
@@ -18,6 +19,7 @@ struct SegmentStack {
   static constexpr int NEAR_QUADS = 4 * PANELS < OUTPUT_QUADS ? 4 * PANELS : OUTPUT_QUADS;
 
   const Params& p;
+  const Share share;
   char* const panels;
   // Its RowSums are spread over the quad. The even lanes have the first row's, and the last two the totals.
   float max_or_total, exact_total;
@@ -25,11 +27,14 @@ struct SegmentStack {
   // Takes the results of the part's segment `index`. After the last one, they are those of the whole part.
   DEVICE void add(u32 index, bool last, float (&output)[VALUE_DIM / 2], RowSums (&sums)[2]) {
     // Each bit of the index stands for a sum on the stack, and the lowest for a single segment's.
-    float4* top = p.stacks + (blockIdx.x * STACK_LEVELS + __popc(index)) * LEVEL_QUADS;
-    bool single = PANELS && index % 2;
+    float4* top = share.bits ? handover_of(p, share) : p.stacks + blockIdx.x * STACK_LEVELS * LEVEL_QUADS;
+    top += __popc(index) * LEVEL_QUADS;
+    // A segment can't wait on the chip for a partner that another block will finish.
+    const bool on_chip = PANELS && (index | 1) != share.segment();
+    bool single = on_chip && index % 2;
     NO_UNROLL for (int left = last ? __popc(index) : __ffs(~index) - 1; left; --left, single = false)
       add_level(top -= LEVEL_QUADS, single, output, sums);
-    if (!last) store_level(top, PANELS && index % 2 == 0, output, sums);
+    if (!last) store_level(top, on_chip && index % 2 == 0, output, sums);
   }
 
   DEVICE void add_level(float4* level, bool single, float (&output)[VALUE_DIM / 2], RowSums (&sums)[2]) const {

@@ -37,11 +37,11 @@ struct Segments {
     count = clamp(count, 1, p.most_segments), wave_count = min(wave_count, count);
   }
 
-  // More rows cost more to merge, so their segments are longer. serving.py reserves slots by the same limits.
+  // More rows fill the GPU with fewer segments, and cost more to merge. serving.py reserves slots by the same limits.
   DEVICE int count_latent(u32 rows, u32 keys, u32 last_wave) const {
     const u32 to_fill = cluster_count() / last_wave;
     if (wave_tiles) return min(divide_up(keys, 4096), to_fill);
-    const u32 length = rows > 64 ? 2048 + 16 * min(rows, 384) : 2048;
+    const u32 length = rows < 104 ? 1408 + 24 * rows : 3072 + 8 * min(rows, 512);
     const u32 room = LATENT_SLOTS / (rows > 64 ? divide_up(rows, 128) * 128 : rows);
     return min(divide_up(keys, length), max(room, min(to_fill, 2)));
   }
@@ -54,8 +54,9 @@ struct Segments {
     // A power of two can be shared out evenly in the most ways.
     const u32 by_length = 1u << 31 - __clz(max(keys / length, 1));
     // A few waves of long tiles are hard to balance against other sequences, unless they can be halved.
-    if (wave_tiles && wave_tiles < 4 * cluster_count() && keys >= 3000) wave_count = 2;
-    count = max(min(parts_for_whole_waves(last_wave), by_length), wave_count), summed = true;
+    const int least = wave_tiles < 4 * cluster_count() && keys >= 3000 ? 2 : 1;
+    if (wave_tiles) wave_count = least;
+    count = max(min(parts_for_whole_waves(last_wave), by_length), least), summed = true;
   }
 };
 
@@ -71,11 +72,14 @@ DEVICE u32 run_length(u32 count, u32 parts) { return 1u << 32 - __clz((count - 1
 
 // Calls `work` with each of the part's segments: its number in the part, where its last block starts, how many blocks
 // it has, and whether the part ends with it. Cuts are counted in units of 1 / MOST_SEGMENTS blocks, and rounded down.
+// A tile that shares its part has only some of the segments, and only a piece of the one that is cut.
 template <class Work>
-DEVICE void for_each_segment(const Tile& tile, Work work) {
-  NO_UNROLL for (u32 index = 0;; ++index) {
-    const u32 step = INVARIANT ? uniform(tile.segment_step) : 0, start = step ? uniform(tile.segment_start) + index * step : 0;
-    const int blocks = uniform(tile.blocks), before = start / MOST_SEGMENTS, end = step ? (start + step) / MOST_SEGMENTS : blocks;
+DEVICE void for_each_segment(const Tile& tile, Share share, Work work) {
+  NO_UNROLL for (u32 index = share.resumes() ? share.segment() : 0;; ++index) {
+    const int step = INVARIANT ? uniform(tile.segment_step) : 0, start = step ? uniform(tile.segment_start) + index * step : 0;
+    const int blocks = uniform(tile.blocks);
+    int before = u32(start) / MOST_SEGMENTS, end = step ? u32(start + step) / MOST_SEGMENTS : blocks;
+    if constexpr (HANDOVERS) before = start < 0 ? 0 : before, end = min(end, blocks);
     work(index, uniform(tile.last_key) - before * BLOCK_KEYS, end - before, end == blocks);
     if (end == blocks) return;
   }

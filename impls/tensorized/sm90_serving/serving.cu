@@ -96,14 +96,24 @@ struct Consumer {
     const ScoreSteps steps{p, tile, 16 * warp};
     q_ring.wait_until_full();
     qk.use_queries(shared.q[warp / 4], warp % 4);
-    Stack stack{p, shared.q[warp / 4][0]};
-    for_each_segment(tile, [&](u32 index, int last_key, int blocks, bool last) {
-      attend_segment(steps, last_key, blocks, last);
-      end_segment(tile, stack, index, last);
+    const Share share = tile.own_share();
+    Stack stack{p, share, shared.q[warp / 4][0]};
+    for_each_segment(tile, share, [&](u32 index, int last_key, int blocks, bool last) {
+      attend_segment(steps, last_key, blocks, last, share.resumes() && index == share.segment());
+      if (last && share.hands_over()) release_stack(tile), handover(share).give(softmax, pv.values);
+      else end_segment(tile, stack, index, last);
+      if constexpr (INVARIANT) discard_registers(pv.values);
     });
   }
 
-  DEVICE void attend_segment(const ScoreSteps& steps, int last_key, int blocks, bool ends_tile) {
+  // In a handover, the warps' registers come after the part's stack.
+  DEVICE Handover handover(Share share) const {
+    constexpr int STACK_QUADS = HANDOVER_LEVELS * LEVEL_QUADS, WARP_QUADS = 32 * (ValueProduct::COUNT / 4 + 1);
+    static_assert(!HANDOVERS || STACK_QUADS + CONSUMER_WARPS * WARP_QUADS <= HANDOVER_QUADS);
+    return {p, share, warp, STACK_QUADS + warp * WARP_QUADS};
+  }
+
+  DEVICE void attend_segment(const ScoreSteps& steps, int last_key, int blocks, bool ends_tile, bool resumes) {
     const int first_key = last_key - (blocks - 1) * BLOCK_KEYS;
     const auto take_scores = [&](int key) {
       release(k_ring);
@@ -122,7 +132,11 @@ struct Consumer {
     // Between segments, the sums borrow the queries' buffer.
     if (Q_ALL_IN_REGISTERS && !steps.tile.is_segmented()) q_ring.release();
     take_scores(last_key);
-    start_softmax(softmax, scores, weights);
+    // The zeros are never read. Without them ptxas would keep the last tile's values, in case they were.
+    if (resumes) handover(steps.tile.own_share()).take(softmax, pv.values);
+    else if constexpr (HANDOVERS) UNROLL for (float& value : pv.values) value = 0;
+    const RowPair factors = start_softmax(softmax, scores, weights, resumes);
+    if (resumes) pv.rescale(factors.of);
 
     // Each turn holds one block's scores and the previous block's values.
     NO_UNROLL for (int key = last_key - BLOCK_KEYS; key >= first_key; key -= BLOCK_KEYS) {
@@ -131,7 +145,7 @@ struct Consumer {
       fence_registers(weights), fence_registers(pv.values);
       wgmma_fence();
       qk.start(scores, shared, k_ring.stage());
-      start_values(key != last_key - BLOCK_KEYS);
+      start_values(resumes || key != last_key - BLOCK_KEYS);
       wgmma_wait<1>(scores);
       take_scores(key);
       softmax_next_block();
@@ -139,7 +153,7 @@ struct Consumer {
 
     take_turn();
     fence_registers(weights), fence_registers(pv.values);
-    start_values(blocks > 1);
+    start_values(resumes || blocks > 1);
     wgmma_wait<0>(pv.values);
     release(v_ring);
   }
@@ -167,9 +181,8 @@ struct Consumer {
     softmax.exp_block<0, EARLY_EXPS>(scores, early);
     if constexpr (EARLY_EXPS > 0) {
       fence_registers(early);
-      // Here ptxas would put off the exponentials, unless the wait depends on them. latest_largest is never 0.
-      if constexpr (INVARIANT && !VECTOR_SUM && EARLY_EXPS < SCORES) barrier_wait(v_ring.full(), v_ring.lap() ^ !softmax.latest_largest);
-      else v_ring.stop_reordering();
+      // If more exponentials follow, ptxas may put these off too, unless the wait depends on them.
+      v_ring.stop_reordering(EARLY_EXPS < SCORES && softmax.has_negative_weight());
     }
     wgmma_wait<0>(pv.values);
     release(v_ring);
@@ -191,9 +204,12 @@ struct Consumer {
     float output[VALUE_DIM / 2];
     UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) output[i] = pv.output(i);
     if (INVARIANT && 16 * warp < uniform(tile.rows)) stack.add(segment, last, output, sums);
-    if (Q_ALL_IN_REGISTERS && last && tile.is_segmented()) release_after_loads(q_ring);
+    if (last) release_stack(tile);
     if (last) write_rows<VALUE_DIM>(p, tile, 16 * warp, 0, output, sums);
-    if constexpr (INVARIANT) discard_registers(pv.values);
+  }
+
+  DEVICE void release_stack(const Tile& tile) {
+    if (Q_ALL_IN_REGISTERS && tile.is_segmented()) release_after_loads(q_ring);
   }
 };
 

@@ -98,6 +98,7 @@ def _launch(r: Request, gpu: GpuSpec, tiling: ServingVariant, queries: range) ->
     # A split row has at least two parts.
     rows_end = plans_end + slots // 2 * _SPLIT_ROW_BYTES
     slots_end = -(-(rows_end + slots * variant.slot_bytes) // 128) * 128
+    stacks_end = slots_end + (gpu.multiprocessors * variant.stack_bytes if sums else 0)
     values = {
         **{f"{name}_map": TensorMap(name, _in_pairs(r.layouts[name]), box_rows) for name in "kv"},
         **{f"{name}_strides": r.layouts[name].byte_strides() for name in "qkv"},
@@ -106,6 +107,7 @@ def _launch(r: Request, gpu: GpuSpec, tiling: ServingVariant, queries: range) ->
         "split_rows": Address("workspace", plans_end),
         "slots": Address("workspace", rows_end),
         "stacks": Address("workspace", slots_end),
+        "handovers": Address("workspace", stacks_end),
         "page_size": page_size,
         "box_rows": box_rows if _by_tma(r) else 0,
         "least_q": queries[0],
@@ -117,13 +119,14 @@ def _launch(r: Request, gpu: GpuSpec, tiling: ServingVariant, queries: range) ->
         "by_group": divider(r.group),
         "by_page_size": divider(page_size),
     }
-    workspace_bytes = slots_end + (gpu.multiprocessors * variant.stack_bytes if sums else 0)
+    hands_over = variant.invariant and variant.stretches
+    workspace_bytes = stacks_end + (gpu.multiprocessors * variant.handover_bytes if hands_over else 0)
     blocks = gpu.multiprocessors // variant.cluster * variant.cluster
     return Launch(variant, r.device, blocks, r.values() | values, counters=True, workspace_bytes=workspace_bytes)
 
 
 def prepare(r: Request, gpu: GpuSpec) -> Callable[[Tensors], None]:
-    launches = [_launch(r, gpu, *choice) for choice in choose_tilings(r, by_tma=_by_tma(r))]
+    launches = [_launch(r, gpu, *choice) for choice in choose_tilings(r, gpu, by_tma=_by_tma(r))]
     latent = (r.head_dim, r.value_dim) == LATENT_DIMS
 
     def launch_all(tensors: Tensors) -> None:

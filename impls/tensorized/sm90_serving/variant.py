@@ -7,6 +7,7 @@ from attnbench.impls.tensorized.common.features import ForwardFeatures
 from attnbench.impls.tensorized.common.kv_cache import LATENT_DIMS, CacheLayout
 from attnbench.impls.tensorized.common.request import Request
 from attnbench.impls.tensorized.common.wgmma import PANEL_COLUMNS, forward_widths, wgmma_header
+from attnbench.impls.tensorized.runtime.gpu import GpuSpec
 from attnbench.impls.tensorized.runtime.params import DIVIDER, F32, I32, POINTER, STRIDES, TENSOR_MAP, c_struct
 
 _SCHEDULE_BYTES = 1024
@@ -19,13 +20,18 @@ LEAST_SEGMENT_KEYS = 1024
 """A tile has at most one segment for this many keys, rounded up."""
 LATENT_SLOTS = 2048
 """The most slots that one KV head of a latent sequence takes, unless it has over half as many rows."""
+HANDOVER_LEVELS = 2
+"""How many sums of earlier segments a part can take along to another block: see handover.cuh."""
+
+STRETCH_QUERIES = 128
+"""With more queries than this, a sequence's tiles differ too much in length for stretches.cuh."""
 
 PARAMS = c_struct(
     "Params",
     (TENSOR_MAP, "k_map v_map"),
     (POINTER, "q k v out lse alibi_slopes sinks k_descale v_descale"),
     (POINTER, "cu_seqlens_q cache_seqlens block_table cache_batch_idx cache_leftpad plans split_rows slots"),
-    (POINTER, "stacks counters"),
+    (POINTER, "stacks handovers counters"),
     (STRIDES, "q_strides k_strides v_strides out_strides"),
     (I32, "batch heads kv_heads group head_dim value_dim seq_q least_q most_q seq_k left right slopes_per_batch"),
     (I32, "cache_entries page_size table_width box_rows appended section_keys"),
@@ -52,6 +58,8 @@ class ServingVariant(ForwardFeatures):
     """Whether there may be others. A launch brings only a kernel's first 64 KB to L2, so unused code costs time."""
     invariant: bool = False
     """Whether a sequence gets the same bits in any batch: see segments.cuh."""
+    stretches: bool = False
+    """Whether a batch may be balanced as stretches.cuh describes."""
 
     # How it is tiled. The names mean what they do in sm90_forward/variant.py.
     warpgroups: int = 2
@@ -85,9 +93,18 @@ class ServingVariant(ForwardFeatures):
         return 4 * self.value_dim + 32
 
     @property
+    def _level_bytes(self) -> int:
+        return self.tile_rows * (4 * self.value_dim + 16)
+
+    @property
     def stack_bytes(self) -> int:
         """The size of one block's stack in segment_sum.cuh."""
-        return (MOST_SEGMENTS - 1).bit_length() * self.tile_rows * (4 * self.value_dim + 16)
+        return (MOST_SEGMENTS - 1).bit_length() * self._level_bytes
+
+    @property
+    def handover_bytes(self) -> int:
+        """What one block passes on in handover.cuh: a stack, and each thread's outputs and eight other numbers."""
+        return HANDOVER_LEVELS * self._level_bytes + self.tile_rows * (4 * self.value_dim + 64)
 
     @property
     def shared_bytes(self) -> int:
@@ -111,7 +128,9 @@ class ServingVariant(ForwardFeatures):
         sizes = {"threads": self.threads, "tile_rows": self.tile_rows, "latent": self.dim == LATENT_DIMS[0]}
         softmax = {"lazy_rescale": True, "polynomial_every": 0}
         limits = {"most_segments": MOST_SEGMENTS, "least_segment_keys": LEAST_SEGMENT_KEYS}
-        return super().macros() | sizes | softmax | limits | {"latent_slots": LATENT_SLOTS} | self._own_macros()
+        limits |= {"latent_slots": LATENT_SLOTS, "stretch_queries": STRETCH_QUERIES}
+        handovers = {"handover_levels": HANDOVER_LEVELS, "handover_bytes": self.handover_bytes}
+        return super().macros() | sizes | softmax | limits | handovers | self._own_macros()
 
     def generated(self) -> dict[str, str]:
         widths = forward_widths(self.block_keys, self.value_dim, ones_panel=self.ones_panel)
@@ -128,6 +147,12 @@ class LatentVariant(ServingVariant):
     row_sum: bool = False
     producer_registers: int = 24
     consumer_registers: int = 160
+    stretches: bool = True
+
+    @property
+    def handover_bytes(self) -> int:
+        """The outputs of the block's 64 rows, and four numbers for each thread of the softmax."""
+        return 64 * 4 * self.value_dim + 128 * 16
 
     @property
     def threads(self) -> int:
@@ -201,7 +226,7 @@ def _is_invariant(r: Request) -> bool:
     return bool(r.options.batch_invariant or r.options.num_splits)
 
 
-def choose_tilings(r: Request, *, by_tma: bool = True) -> list[tuple[ServingVariant, range]]:
+def choose_tilings(r: Request, gpu: GpuSpec, *, by_tma: bool = True) -> list[tuple[ServingVariant, range]]:
     """The kernels of a call, each with the numbers of queries that a sequence must have to be its work."""
 
     def narrowest(tilings: tuple[ServingVariant, ...]) -> ServingVariant:
@@ -221,7 +246,12 @@ def choose_tilings(r: Request, *, by_tma: bool = True) -> list[tuple[ServingVari
             tiling = _for_segments(tiling)
         # The same bits in any chunking, which num_splits promises, need the same arithmetic for tiles of any height.
         short = not r.options.num_splits and r.group * (1 if r.packed else r.seq_q) <= SHORT_ROWS
-        return [(replace(tiling, short_tiles=short, tall_tiles=not short or r.group * r.seq_q > SHORT_ROWS), every)]
+        tall = not short or r.group * r.seq_q > SHORT_ROWS
+        # The code for stretches slows a kernel's start. A large batch is balanced well enough without it, and so are
+        # the segments of one or two sequences.
+        suits = r.batch * r.kv_heads <= gpu.multiprocessors and (r.batch > 2 or not _is_invariant(r))
+        stretches = suits and r.seq_q <= STRETCH_QUERIES and r.group * r.seq_q > SHORT_ROWS
+        return [(replace(tiling, short_tiles=short, tall_tiles=tall, stretches=stretches), every)]
     # A sequence's own length decides, so it meets the same kernel in any batch. But the same bits in any chunking,
     # which num_splits promises, need one kernel for all lengths.
     decode = narrowest(_FP8_DECODE_TILINGS)
@@ -260,6 +290,8 @@ def covering_set() -> list[ServingVariant]:
     fp8 = [replace(tiling, descaled=True, any_scale=True) for tiling in (*_FP8_TILINGS[1:], *_FP8_DECODE_TILINGS[1:])]
     mixed = replace(_TILINGS[1], short_tiles=True)
     decodes = replace(mixed, tall_tiles=False)
-    segmented = (_for_segments(mixed), _for_segments(decodes), _TILINGS[4], _PAIRED_LATENT, fp8[0])
+    stretched = replace(mixed, stretches=True)
+    segmented = (*map(_for_segments, (mixed, decodes, stretched)), _TILINGS[4], _PAIRED_LATENT, fp8[0])
     invariant = [replace(each, invariant=True) for each in segmented]
-    return [*_TILINGS, mixed, decodes, _for_gathering(_TILINGS[1]), _LATENT, _PAIRED_LATENT, *fp8, *invariant]
+    gathering = _for_gathering(_TILINGS[1])
+    return [*_TILINGS, mixed, decodes, stretched, gathering, _LATENT, _PAIRED_LATENT, *fp8, *invariant]

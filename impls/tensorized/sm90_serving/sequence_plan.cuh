@@ -1,0 +1,56 @@
+// What plan.cuh decides for each sequence, and the costs that it decides by.
+#pragma once
+#include "sm90_serving/segments.cuh"
+
+// A sequence's tiles are numbered from 0. The first `early_tiles` have `early_parts` each, and the rest `late_parts`.
+struct alignas(16) SequencePlan {
+  Sequence sequence;
+  int batch;
+  u32 end_item[2];  // in each queue, its items are those from the previous sequence's end to this one
+  u32 items;        // with stretches, these two count stretches and not items
+  int early_tiles;
+  short early_parts, late_parts;
+  int first_slot, first_split_row;
+  float first_cut, stretch;  // in blocks of keys: where its second stretch starts, and how far apart the later ones do
+  bool crowded;              // whether many blocks stream decodes through L2, so that keys don't stay there
+  unsigned char wave_segments, segments;  // as in Segments, if parts are runs of them; or else 1
+  int wave_tiles;
+};
+static_assert(sizeof(SequencePlan) == 64 && sizeof(SplitRow) == 32, "serving.py reserves the workspace by these sizes");
+
+DEVICE SequencePlan* plans_of(const Params& p) { return p.plans + blockIdx.x * p.own_plans; }
+
+// Times are counted in the time that the tensor cores take for one block of keys.
+struct Costs {
+  // A tile that shares its keys with no other waits for HBM, which takes this much longer than the products.
+  // A cluster's tile has rows enough not to wait.
+  static constexpr float HBM = CLUSTER > 1 ? 1 : 1.7f;
+  // Starting and ending a tile. The latent kernel can't load its queries ahead.
+  static constexpr float TILE = LATENT ? 4 : 0.6f;
+  // Writing a full tile's partial results, and reading them back.
+  static constexpr float MERGE = 10.f * TILE_ROWS / CLUSTER * VALUE_DIM / KEY_VALUE_BYTES;
+
+  int queue, tiles, tile_rows;
+  float per_block, longest_tile, all_tiles;
+
+  DEVICE Costs(const Params& p, const Sequence& s, const Segments& segments) {
+    const int row_tiles = s.row_tiles(p);
+    tiles = row_tiles * p.kv_heads, tile_rows = min(s.rows(p), TILE_ROWS);
+    queue = !TALL_TILES || row_tiles == 1, per_block = queue ? HBM : 1;
+    const float first = tile(p, s, 0), last = tile(p, s, row_tiles - 1);
+    longest_tile = fmaxf(first, last), all_tiles = tiles * (first + last) / 2;
+    if constexpr (LATENT && INVARIANT) {
+      // Each further segment is a part, which must be started and written.
+      const float more = (segments.count - 1) * (TILE + 1);
+      longest_tile += more, all_tiles += tiles * more;
+    }
+  }
+
+  DEVICE float tile(const Params& p, const Sequence& s, int row_tile) const {
+    return s.seq_q ? s.blocks(p, row_tile).count * per_block + TILE : 0;
+  }
+  DEVICE float part() const { return TILE + MERGE / TILE_ROWS * tile_rows; }
+};
+
+// A part must have enough keys to be worth its fixed cost.
+DEVICE int limit_parts(float parts, float tile, float shortest) { return fmaxf(fminf(fminf(parts, __fdividef(tile, shortest)), 128), 1); }
