@@ -9,16 +9,16 @@
 constexpr int HANDOVER_QUADS = HANDOVER_BYTES / sizeof(float4), HANDOVER_WARPS = 12;
 
 // The handover's room, which starts with the part's stack of sums if it has one.
-DEVICE float4* handover_of(const Params& p, Share share) { return p.handovers + (share.handover() * CLUSTER + cluster_rank()) * HANDOVER_QUADS; }
+DEVICE float4* handover_of(const Params& p, HandoverRole role) { return p.handovers + (role.handover() * CLUSTER + cluster_rank()) * HANDOVER_QUADS; }
 
 struct Handover {
   float4* quads;
   u32* flag;
 
   // The warp's registers start at `first_quad` in the room.
-  DEVICE Handover(const Params& p, Share share, int warp, int first_quad)
-      : quads(handover_of(p, share) + first_quad + lane()),
-        flag(p.counters + HANDED_OVER + (share.handover() * CLUSTER + cluster_rank()) * HANDOVER_WARPS + warp) {}
+  DEVICE Handover(const Params& p, HandoverRole role, int warp, int first_quad)
+      : quads(handover_of(p, role) + first_quad + lane()),
+        flag(p.counters + HANDED_OVER + (role.handover() * CLUSTER + cluster_rank()) * HANDOVER_WARPS + warp) {}
 
   template <int N>
   DEVICE void write(const float (&values)[N]) {

@@ -85,7 +85,7 @@ struct ItemParts {
 // Narrows the first of `parts` to the blocks that lie in the item's stretch.
 DEVICE BlockRange place_cut(Tile& tile, BlockRange part, Item item, const ItemParts& parts) {
   const bool resumes = parts.from.part == parts.to.part;
-  tile.share = {};
+  tile.role = {};
   if (!resumes && !parts.from.blocks) return part;
   // Keys are taken from the last to the first, so the tile that hands over has the part's last `given` blocks.
   int given = max(part.count - max(resumes ? parts.to.blocks : parts.from.blocks, 2), 1);
@@ -96,7 +96,7 @@ DEVICE BlockRange place_cut(Tile& tile, BlockRange part, Item item, const ItemPa
     given += (tile.segment_start + segment * step) / MOST_SEGMENTS == given;
     if (resumes) tile.segment_start -= given * MOST_SEGMENTS;
   }
-  tile.share = Share::of(resumes, segment, (item.number + resumes) * item.width + item.sibling);
+  tile.role = HandoverRole::of(resumes, segment, (item.number + resumes) * item.width + item.sibling);
   if (resumes) return {part.first, part.count - given};
   // It has no results for the merge.
   tile.parts = 1;

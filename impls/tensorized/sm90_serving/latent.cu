@@ -18,16 +18,16 @@ constexpr int PASSING_STEP = 24;  // of the 36 that make a block's scores
 DEVICE int first_own_row() { return 64 * cluster_rank(); }
 
 // A warp whose 16 rows don't exist has nothing to hand over.
-DEVICE Share share_of_warp(const Tile& tile, int warp) {
-  return HANDOVERS && (CLUSTER > 1 || 16 * (warp % 4) < uniform(tile.rows)) ? tile.own_share() : Share{};
+DEVICE HandoverRole role_of_warp(const Tile& tile, int warp) {
+  return HANDOVERS && (CLUSTER > 1 || 16 * (warp % 4) < uniform(tile.rows)) ? tile.own_role() : HandoverRole{};
 }
 
 // The eight warps of the output come first in a handover, and the four of the softmax after them.
 constexpr int OUTPUT_WARP_QUADS = 32 * HALF_COLUMNS / 8;
 static_assert(!HANDOVERS || 8 * OUTPUT_WARP_QUADS + 4 * 32 <= HANDOVER_QUADS);
-DEVICE Handover output_handover(const Params& p, const Tile& tile, int warp) { return {p, tile.own_share(), warp, warp * OUTPUT_WARP_QUADS}; }
+DEVICE Handover output_handover(const Params& p, const Tile& tile, int warp) { return {p, tile.own_role(), warp, warp * OUTPUT_WARP_QUADS}; }
 DEVICE Handover softmax_handover(const Params& p, const Tile& tile, int warp) {
-  return {p, tile.own_share(), 8 + warp, 8 * OUTPUT_WARP_QUADS + 32 * warp};
+  return {p, tile.own_role(), 8 + warp, 8 * OUTPUT_WARP_QUADS + 32 * warp};
 }
 
 // LatentVariant.shared_bytes counts the same.
@@ -72,7 +72,7 @@ DEVICE void compute_weights(const Params& p, Storage& shared, int warp) {
     const ScoreSteps steps{p, tile, first_own_row() + 16 * warp};
     Softmax<SCORES> softmax{softmax_scale(p)};
     start_without_maxima(softmax);
-    if (share_of_warp(tile, warp).resumes()) softmax_handover(p, tile, warp).take(softmax);
+    if (role_of_warp(tile, warp).resumes()) softmax_handover(p, tile, warp).take(softmax);
     q_rest_ring.wait_until_full();
 
     NO_UNROLL for (int key = last_key; key >= first_key; key -= BLOCK_KEYS) {
@@ -113,7 +113,7 @@ DEVICE void compute_weights(const Params& p, Storage& shared, int warp) {
       shared.sums[weight_ring.stage()][16 * warp + thread_row(half)] = {softmax.row_max[half], quad_sum(softmax.sum[half])};
     __syncwarp();
     pass_weights(true);
-    if (share_of_warp(tile, warp).hands_over()) softmax_handover(p, tile, warp).give(softmax);
+    if (role_of_warp(tile, warp).hands_over()) softmax_handover(p, tile, warp).give(softmax);
   });
 }
 
@@ -125,7 +125,7 @@ DEVICE void compute_output(const Params& p, Storage& shared, int warp) {
 
   for_each_tile(shared.schedule, [&](const Tile& tile) {
     float output[HALF_COLUMNS / 2] = {};
-    if (share_of_warp(tile, warp).resumes()) output_handover(p, tile, warp).take(output);
+    if (role_of_warp(tile, warp).resumes()) output_handover(p, tile, warp).take(output);
     RowSums sums[2];
     NO_UNROLL for (int left = uniform(tile.blocks);; weight_ring.release()) {
       weight_ring.wait_until_full();
@@ -157,7 +157,7 @@ DEVICE void compute_output(const Params& p, Storage& shared, int warp) {
     }
     __syncwarp();
     weight_ring.release();
-    if (share_of_warp(tile, warp).hands_over()) return output_handover(p, tile, warp).give(output);
+    if (role_of_warp(tile, warp).hands_over()) return output_handover(p, tile, warp).give(output);
     write_rows<HALF_COLUMNS>(p, tile, first_own_row() + first_index, first_column, output, sums);
   });
   cluster_arrive();

@@ -7,9 +7,6 @@
 
 constexpr int SLOT_QUADS = SLOT_FLOATS / 4;
 
-// Sums that blocks may also have made must be made in the same order here: see segments.cuh.
-constexpr bool PAIRWISE = INVARIANT && !LATENT;
-
 // A thread's share of a row: QUADS groups of four columns, starting with group `quad`.
 template <int QUADS>
 struct MergedRow {

@@ -134,6 +134,7 @@ DEVICE void split_guided(SequencePlan& plan, const Params& p, const Costs& costs
 // for each block beat a guided plan. A tile has at most 16, which the merge loads at once, unless the GPU needs more.
 DEVICE void split_short(SequencePlan& plan, const Params& p, const Costs& costs, u32 all_work) {
   const float length = fmaxf(__fdividef(all_work, 3.f * cluster_count()), 512.f / BLOCK_KEYS * Costs::HBM);
+  // No tile has over 128 parts. The half keeps the inexact quotient from falling below a whole number.
   const float most = fmaxf(__fdividef(128.5f, p.kv_heads), 16);
   plan.early_tiles = costs.tiles, plan.late_parts = 1, plan.early_parts = fminf(fmaxf(__fdividef(costs.longest_tile, length) + 0.5f, 1), most);
 }
@@ -184,12 +185,12 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
     const Costs costs(p, s, segments);
     const int queue = width ? first_queue : costs.queue;
     const u32 queue_work = of_queue(queue, all_work.total);
-    const bool follows_others = width ? !stretches.for_each : GUIDED;
+    const bool follows_others = width ? !stretches.per_sequence : GUIDED;
     const u32 work_before = follows_others ? of_queue(queue, work.add(work_of(costs), scratch.warp_sums[0])) : 0;
     // A latent sequence's last wave is always split, so its tiles must keep their order.
     plan.crowded = mixed && 4 * first_blocks <= 3 * cluster_count() && !(LATENT && segments.wave_tiles && segments.count > 1);
     u32 last_stretch = 0;
-    if (stretches.for_each) {
+    if (stretches.per_sequence) {
       last_stretch = stretches.split_equally(plan, costs, segments);
     } else if (width) {
       last_stretch = stretches.split_end_to_end(plan, costs, segments, work_before);
@@ -217,7 +218,7 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
     // Sequences for which no slots are left stay whole.
     if (!INVARIANT && u32(end_slots) > p.slot_count) plan.early_parts = plan.late_parts = plan.items = 1, parts = 0;
     if (parts) atomicMax(&schedule.all_split_rows, int(end_slots >> 32)), atomicAdd(&schedule.all_parts, CLUSTER * parts);
-    if (INVARIANT && !LATENT && parts) atomicMax(&schedule.most_parts, max(int(plan.early_parts), int(plan.late_parts)));
+    if (PAIRWISE && parts) atomicMax(&schedule.most_parts, max(int(plan.early_parts), int(plan.late_parts)));
 
     u64 end_items;
     if (width) {

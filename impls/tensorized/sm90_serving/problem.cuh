@@ -15,6 +15,9 @@ constexpr int SLOT_FLOATS = VALUE_DIM + 8;
 
 constexpr int SHORT_ROWS = 16;
 
+// Whether the merge must add pairwise, because blocks may make some of the same sums: see segments.cuh.
+constexpr bool PAIRWISE = INVARIANT && !LATENT;
+
 // Whether one block may start a part and another resume it.
 constexpr bool HANDOVERS = STRETCHES && INVARIANT;
 
@@ -119,10 +122,10 @@ struct alignas(16) SplitRow {
 
 // Two tiles may share a part. One has its last keys and hands it over, in the middle of a segment. The other resumes it.
 // It is all in one word, because the products leave little time for loads from shared memory.
-struct Share {
+struct HandoverRole {
   int bits;  // 0 for a whole part
 
-  static DEVICE Share of(bool resumes, u32 segment, u32 handover) { return {int(1 + resumes + 4 * (segment + MOST_SEGMENTS * handover))}; }
+  static DEVICE HandoverRole of(bool resumes, u32 segment, u32 handover) { return {int(1 + resumes + 4 * (segment + MOST_SEGMENTS * handover))}; }
   DEVICE bool hands_over() const { return bits & 1; }
   DEVICE bool resumes() const { return bits & 2; }
   DEVICE u32 segment() const { return u32(bits) / 4 % MOST_SEGMENTS; }
@@ -143,10 +146,10 @@ struct alignas(16) Tile {
   int segment_step, segment_start;  // see for_each_segment; no step: the part is one segment
   bool paired;                      // whether it takes both of serving.cu's consumers
   bool streams;                     // whether its keys are marked to leave L2 first
-  Share share;
+  HandoverRole role;
 
   DEVICE bool is_segmented() const { return INVARIANT && uniform(segment_step); }
-  DEVICE Share own_share() const { return {HANDOVERS ? uniform(share.bits) : 0}; }
+  DEVICE HandoverRole own_role() const { return {HANDOVERS ? uniform(role.bits) : 0}; }
   DEVICE int slot_of(int index) const { return first_slot + index * parts + part; }
 
   // Rows past the end stand for the last one.
@@ -171,7 +174,7 @@ struct Schedule {
   u32 first_item;
   u32 width;                      // the tiles of each sequence, if the batch is cut into stretches; or else 0
   int all_parts, all_split_rows;  // over all tiles that are split
-  int most_parts;                 // of any tile, if INVARIANT
+  int most_parts;                 // of any tile, if PAIRWISE
   bool rehearses;                 // see finish_block
   int own_parts;                  // how many of those parts this block took
 

@@ -2,7 +2,7 @@
 //
 // Sums that wait for their partner lie on a stack in global memory, which each block reuses, so it stays in L2. But L2
 // is little faster than HBM. So the most frequent ones, those of a single segment, stay on the chip as far as there is
-// room. A thread reads only what it has written, and needs no fence.
+// room. A thread reads only what it has written itself, or what a handover has brought it, and needs no fence.
 #pragma once
 #include "common/wgmma.cuh"
 #include "sm90_serving/handover.cuh"
@@ -19,7 +19,7 @@ struct SegmentStack {
   static constexpr int NEAR_QUADS = 4 * PANELS < OUTPUT_QUADS ? 4 * PANELS : OUTPUT_QUADS;
 
   const Params& p;
-  const Share share;
+  const HandoverRole role;
   char* const panels;
   // Its RowSums are spread over the quad. The even lanes have the first row's, and the last two the totals.
   float max_or_total, exact_total;
@@ -27,10 +27,10 @@ struct SegmentStack {
   // Takes the results of the part's segment `index`. After the last one, they are those of the whole part.
   DEVICE void add(u32 index, bool last, float (&output)[VALUE_DIM / 2], RowSums (&sums)[2]) {
     // Each bit of the index stands for a sum on the stack, and the lowest for a single segment's.
-    float4* top = share.bits ? handover_of(p, share) : p.stacks + blockIdx.x * STACK_LEVELS * LEVEL_QUADS;
+    float4* top = role.bits ? handover_of(p, role) : p.stacks + blockIdx.x * STACK_LEVELS * LEVEL_QUADS;
     top += __popc(index) * LEVEL_QUADS;
     // A segment can't wait on the chip for a partner that another block will finish.
-    const bool on_chip = PANELS && (index | 1) != share.segment();
+    const bool on_chip = PANELS && (index | 1) != role.segment();
     bool single = on_chip && index % 2;
     NO_UNROLL for (int left = last ? __popc(index) : __ffs(~index) - 1; left; --left, single = false)
       add_level(top -= LEVEL_QUADS, single, output, sums);

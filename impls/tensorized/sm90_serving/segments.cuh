@@ -7,6 +7,7 @@
 //
 // Two kinds of tile have a part for each segment. A short tile's results are so small that this costs little. A latent
 // tile has too few registers to load an earlier sum quickly, so runs would gain less than they cost in balance.
+// The merge then makes all of its sums, and adds the segments one after the other.
 #pragma once
 #include "sm90_serving/problem.cuh"
 
@@ -74,8 +75,8 @@ DEVICE u32 run_length(u32 count, u32 parts) { return 1u << 32 - __clz((count - 1
 // it has, and whether the part ends with it. Cuts are counted in units of 1 / MOST_SEGMENTS blocks, and rounded down.
 // A tile that shares its part has only some of the segments, and only a piece of the one that is cut.
 template <class Work>
-DEVICE void for_each_segment(const Tile& tile, Share share, Work work) {
-  NO_UNROLL for (u32 index = share.resumes() ? share.segment() : 0;; ++index) {
+DEVICE void for_each_segment(const Tile& tile, HandoverRole role, Work work) {
+  NO_UNROLL for (u32 index = role.resumes() ? role.segment() : 0;; ++index) {
     const int step = INVARIANT ? uniform(tile.segment_step) : 0, start = step ? uniform(tile.segment_start) + index * step : 0;
     const int blocks = uniform(tile.blocks);
     int before = u32(start) / MOST_SEGMENTS, end = step ? u32(start + step) / MOST_SEGMENTS : blocks;

@@ -96,21 +96,21 @@ struct Consumer {
     const ScoreSteps steps{p, tile, 16 * warp};
     q_ring.wait_until_full();
     qk.use_queries(shared.q[warp / 4], warp % 4);
-    const Share share = tile.own_share();
-    Stack stack{p, share, shared.q[warp / 4][0]};
-    for_each_segment(tile, share, [&](u32 index, int last_key, int blocks, bool last) {
-      attend_segment(steps, last_key, blocks, last, share.resumes() && index == share.segment());
-      if (last && share.hands_over()) release_stack(tile), handover(share).give(softmax, pv.values);
+    const HandoverRole role = tile.own_role();
+    Stack stack{p, role, shared.q[warp / 4][0]};
+    for_each_segment(tile, role, [&](u32 index, int last_key, int blocks, bool last) {
+      attend_segment(steps, last_key, blocks, last, role.resumes() && index == role.segment());
+      if (last && role.hands_over()) release_stack(tile), handover(role).give(softmax, pv.values);
       else end_segment(tile, stack, index, last);
       if constexpr (INVARIANT) discard_registers(pv.values);
     });
   }
 
   // In a handover, the warps' registers come after the part's stack.
-  DEVICE Handover handover(Share share) const {
+  DEVICE Handover handover(HandoverRole role) const {
     constexpr int STACK_QUADS = HANDOVER_LEVELS * LEVEL_QUADS, WARP_QUADS = 32 * (ValueProduct::COUNT / 4 + 1);
     static_assert(!HANDOVERS || STACK_QUADS + CONSUMER_WARPS * WARP_QUADS <= HANDOVER_QUADS);
-    return {p, share, warp, STACK_QUADS + warp * WARP_QUADS};
+    return {p, role, warp, STACK_QUADS + warp * WARP_QUADS};
   }
 
   DEVICE void attend_segment(const ScoreSteps& steps, int last_key, int blocks, bool ends_tile, bool resumes) {
@@ -133,7 +133,7 @@ struct Consumer {
     if (Q_ALL_IN_REGISTERS && !steps.tile.is_segmented()) q_ring.release();
     take_scores(last_key);
     // The zeros are never read. Without them ptxas would keep the last tile's values, in case they were.
-    if (resumes) handover(steps.tile.own_share()).take(softmax, pv.values);
+    if (resumes) handover(steps.tile.own_role()).take(softmax, pv.values);
     else if constexpr (HANDOVERS) UNROLL for (float& value : pv.values) value = 0;
     const RowPair factors = start_softmax(softmax, scores, weights, resumes);
     if (resumes) pv.rescale(factors.of);
@@ -204,8 +204,9 @@ struct Consumer {
     float output[VALUE_DIM / 2];
     UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) output[i] = pv.output(i);
     if (INVARIANT && 16 * warp < uniform(tile.rows)) stack.add(segment, last, output, sums);
-    if (last) release_stack(tile);
-    if (last) write_rows<VALUE_DIM>(p, tile, 16 * warp, 0, output, sums);
+    if (!last) return;
+    release_stack(tile);
+    write_rows<VALUE_DIM>(p, tile, 16 * warp, 0, output, sums);
   }
 
   DEVICE void release_stack(const Tile& tile) {

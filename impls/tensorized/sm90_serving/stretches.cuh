@@ -54,7 +54,7 @@ struct alignas(16) BatchShape {
 // The numbers here were tuned on speculation and latent decodes of many sizes.
 struct Stretches {
   u32 width = 0;     // how many tiles each sequence has; 0 if the batch is better off in the queues
-  u32 for_each = 0;  // how many stretches each sequence has to itself; 0 if they are laid end to end
+  u32 per_sequence = 0;  // how many stretches each sequence has to itself; 0 if they are laid end to end
   u32 count;
   float length;  // the time that a block takes for its stretch
 
@@ -79,8 +79,8 @@ struct Stretches {
     const float waves = ceilf(__fdividef((LATENT ? shape.parts : p.batch) - 0.5f, count));
     const float in_equal_parts = waves * shape.longest_part * (waits_for_hbm ? 0.85f : 1);
     if (in_equal_parts > end_to_end(shape.parts > p.batch)) width = waits_for_hbm && waves > 1 ? 0 : tiles;
-    else if (waves == 1 && !LATENT) width = tiles, for_each = __fdividef(count + 0.5f, p.batch);
-    // Latent sequences have no equal parts to choose from, except for their segments.
+    else if (waves == 1 && !LATENT) width = tiles, per_sequence = __fdividef(count + 0.5f, p.batch);
+    // A latent batch of one wave is laid end to end even so, unless each of its segments can have a block.
     else if (waves == 1 && !INVARIANT) width = tiles;
   }
 
@@ -92,8 +92,8 @@ struct Stretches {
 
   // These two return the sequence's last stretch.
   DEVICE u32 split_equally(SequencePlan& plan, const Costs& costs, const Segments& segments) const {
-    plan.early_tiles = costs.tiles, plan.late_parts = 1, plan.early_parts = plan.items = equal_parts(costs, segments, for_each);
-    return plan.batch * for_each + plan.items - 1;
+    plan.early_tiles = costs.tiles, plan.late_parts = 1, plan.early_parts = plan.items = equal_parts(costs, segments, per_sequence);
+    return plan.batch * per_sequence + plan.items - 1;
   }
 
   DEVICE u32 split_end_to_end(SequencePlan& plan, const Costs& costs, const Segments& segments, u32 work_before) const {
