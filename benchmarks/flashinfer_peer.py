@@ -10,6 +10,8 @@ from importlib import import_module
 
 import torch
 
+from attnbench.impls.flash_infer import _compress_table
+
 # FlashInfer's own choice between fa2 and fa3 turns at this many queries.
 FEW_QUERIES = 64
 
@@ -39,11 +41,9 @@ class Batch:
         return (heads_first(self.k), heads_first(self.v)) if self.layout == "HND" else (self.k, self.v)
 
     def pages(self):
-        """Returns the block table as compressed rows, and the number of keys in each sequence's last page."""
-        size = self.k.shape[1]
-        counts = (self.k_lens + size - 1) // size
-        used = torch.arange(self.table.shape[1]) < counts[:, None]
-        return offsets(counts), self.table[used.to(self.table.device)], (self.k_lens - 1) % size + 1
+        """The planners want only the list of pages on the device."""
+        starts, pages, last_keys = _compress_table(self.table.cpu(), self.k_lens, self.k.shape[1])
+        return starts, pages.to(self.table.device), last_keys
 
     def types(self):
         return {"q_data_type": self.q.dtype, "kv_data_type": self.k.dtype}

@@ -155,7 +155,6 @@ def _starts(cu_seqlens: TensorKey | None, shape: torch.Size, device: torch.devic
 
 
 def _pages(key: _PlanKey) -> tuple[Tensor, Tensor, Tensor]:
-    """Where each sequence's pages start in the list of used pages, that list, and the keys in each last page."""
     page_size, slots = key.page_size, torch.arange(key.v[0], dtype=torch.int32, device=key.device)
     lengths = torch.full_like(slots, key.v[1]) if key.cache_seqlens is None else key.cache_seqlens.tensor.int()
     if key.block_table is None:
@@ -163,8 +162,13 @@ def _pages(key: _PlanKey) -> tuple[Tensor, Tensor, Tensor]:
         table = (slots[:, None] * pages + torch.arange(pages, device=key.device)).int()
     else:
         table = key.block_table.tensor.int()
+    return _compress_table(table, lengths, page_size)
+
+
+def _compress_table(table: Tensor, lengths: Tensor, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Where each sequence's pages start in the list of used pages, that list, and the keys in each last page."""
     counts = (lengths + page_size - 1) // page_size
-    used = torch.arange(table.shape[1], device=key.device) < counts[:, None]
+    used = torch.arange(table.shape[1], device=table.device) < counts[:, None]
     starts = torch.nn.functional.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
     return starts, table[used], lengths - (counts - 1).clamp(min=0) * page_size
 
