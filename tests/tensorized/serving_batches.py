@@ -80,7 +80,7 @@ class Batch:
 
     def sequence(self, i):
         """Its q, k and v, as a batch of one."""
-        k, v = (cache.flatten(0, 1).double()[self.slots[i]] for cache in (self.k, self.v))
+        k, v = (cache.flatten(0, 1)[self.slots[i]].double() for cache in (self.k, self.v))
         if self.fp8:
             k, v = k * self.arguments["k_descale"][i, :, None], v * self.arguments["v_descale"][i, :, None]
         return self.q[None, self.starts[i] : self.starts[i + 1]], k[None], v[None]

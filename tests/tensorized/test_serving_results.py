@@ -45,10 +45,30 @@ def test_more_sequences_than_one_round_of_the_plan(seed):
 
 
 @pytest.mark.parametrize(
-    "lengths", [[(1, 70_000)], [(32, 30_000)], [(2300, 4000)], [(32, 3000)] * 40], ids=lambda x: str(x[0])
+    "lengths", [[(2, 70_000)], [(32, 30_000)], [(2300, 4000)], [(32, 3000)] * 40], ids=lambda x: str(x[0])
 )
 def test_batches_that_must_be_split_to_fill_the_gpu(lengths):
     Batch(lengths, 256).check(causal=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"dim": 64}, {"dim": 128}, {"dim": 192}, {"dim": 256}, {"fp8": True}, LATENT],
+    ids=["64", "128", "192", "256", "fp8", "latent"],
+)
+@pytest.mark.parametrize("queries", [2, 5, 23])
+def test_a_few_rows_with_many_parts_beside_rows_with_few(queries, options):
+    lengths = [(queries, 40_000), (queries, 1500), (queries, 4000)]
+    Batch(lengths, **{"kv_heads": 1} | options).check(causal=True)
+
+
+@pytest.mark.parametrize("count", [140, 400])
+def test_many_unpacked_decodes_with_a_long_one_near_the_end(count):
+    lengths = [(1, 9000 if place == count - 3 else 7 * place % 600) for place in range(count)]
+    batch = Batch(lengths)
+    places = {name: batch.arguments[name] for name in ("cache_seqlens", "block_table")}
+    out, lse = attention(batch.q[:, None], batch.k, batch.v, **places, return_lse=True)
+    batch.assert_right((out[:, 0], lse[..., 0].T))
 
 
 @pytest.mark.parametrize("count", [3, 40, 300])

@@ -10,45 +10,85 @@ DEVICE SplitRow split_row_at(const Params& p, int index, int rows, bool real) {
   return real && index < rows ? p.split_rows[index] : SplitRow{{}, 0, !real};
 }
 
-// `next` is the thread's first row. RUN is as in sum_runs.
+// A consumer's place in the merge. If a few rows have many parts, each warp is cut into teams that take the same
+// columns of different parts, so that all parts are loaded at once.
+struct MergeThread {
+  u32 log_teams, number, count;  // the last two are over the whole launch, and count one team of each warp
+
+  DEVICE MergeThread(int warp, u32 log_teams)
+      : log_teams(log_teams), number((warp * gridDim.x + blockIdx.x) * team_size() + lane() % team_size()), count(CONSUMER_WARPS * gridDim.x * team_size()) {}
+
+  DEVICE u32 team_size() const { return 32 >> log_teams; }
+  DEVICE int team() const { return lane() >> 5 - log_teams; }
+};
+
+// The first team gets the whole sum. All of the warp's lanes must have the same row, unless there is only one team.
+template <int BATCH, int QUADS>
+DEVICE void sum_in_teams(const Params& p, MergedRow<QUADS>& merged, const float4* slots, int parts, MergeThread thread) {
+  const int each = (parts - 1 >> thread.log_teams) + 1, first = min(thread.team() * each, parts - 1);
+  merged.template sum_in_order<BATCH>(p, slots + first * SLOT_QUADS, min(each, parts - first));
+  NO_UNROLL for (int step = 1; step < 1 << thread.log_teams; step *= 2) {
+    const MergedRow<QUADS> other = merged.of_later_lane(step * thread.team_size());
+    if ((thread.team() + step) * each < parts) merged.add(p, other);
+  }
+}
+
+// `next` is the thread's first row, which has this `index`. RUN is as in sum_runs.
 template <int QUADS, int BATCH, int RUN = BATCH>
-DEVICE void merge_rows(const Params& p, int rows, u32 first_thread, u32 threads, SplitRow next, bool real) {
+DEVICE void merge_rows(const Params& p, int rows, MergeThread thread, int index, SplitRow next, bool real) {
   constexpr int ROW_THREADS = MergedRow<QUADS>::ROW_THREADS;
-  const int step = threads / ROW_THREADS;
-  int index = real ? first_thread / ROW_THREADS : 0;
+  constexpr bool TEAMS = !INVARIANT && QUADS <= 2;
+  const int step = thread.count / ROW_THREADS;
   if (index >= step) return;
   NO_UNROLL while (index < rows) {
     const SplitRow split = next;
     next = split_row_at(p, index = real ? index + step : rows, rows, real);
     if (!split.parts) continue;
-    MergedRow<QUADS> merged{int(first_thread % ROW_THREADS)};
+    MergedRow<QUADS> merged{int(thread.number % ROW_THREADS)};
     const float4* slots = slot_at(p, split.first_slot);
     if constexpr (PAIRWISE) merged.template sum_runs<BATCH, RUN>(p, slots, split.parts);
+    else if constexpr (TEAMS) sum_in_teams<BATCH>(p, merged, slots, split.parts, thread);
     else merged.template sum_in_order<BATCH>(p, slots, split.parts);
-    merged.write_result(p, split.row, split.v_descale, real);
+    merged.write_result(p, split.row, split.v_descale, real && !(TEAMS && thread.team()));
   }
 }
 
-// The consumers meet the scheduler, which counts the finished parts for them: when their results are written, when it
-// knows whether they rehearse, after any rehearsal, and when all parts are finished.
-DEVICE void meet_scheduler() { asm volatile("bar.sync 6, %0;" ::"n"(32 * CONSUMER_WARPS + 32) : "memory"); }
+// As many teams as the parts need, and as there are threads for.
+template <int QUADS, int BATCH>
+DEVICE u32 choose_log_teams(int rows, int most_parts) {
+  constexpr int ROW_THREADS = MergedRow<QUADS>::ROW_THREADS;
+  u32 chosen = 0;
+  UNROLL for (int log_teams = 1; log_teams <= 3; ++log_teams) {
+    const int team_size = 32 >> log_teams;
+    const bool fits = ROW_THREADS % team_size == 0 && rows <= CONSUMER_WARPS * gridDim.x * team_size / ROW_THREADS;
+    if (!INVARIANT && fits && most_parts > BATCH << log_teams - 1) chosen = log_teams;
+  }
+  return chosen;
+}
+
+// The scheduler counts the finished parts for the consumers, and meets them at these barriers, in this order.
+// Only a block that rehearses has the third.
+enum Meeting { RESULTS_WRITTEN = 6, OWN_PARTS_COUNTED, REHEARSED, ALL_PARTS_FINISHED };
+
+template <Meeting MEETING>
+DEVICE void meet() { asm volatile("bar.sync %0, %1;" ::"n"(int(MEETING)), "n"(32 * CONSUMER_WARPS + 32) : "memory"); }
 
 // The scheduler calls this when the block has no more tiles.
 DEVICE void count_finished(const Params& p, Schedule& schedule) {
   if (schedule.all_split_rows) {
     const u64 own = pair_of(0, schedule.own_parts), all = pair_of(schedule.all_split_rows, schedule.all_parts);
     u64 progress = all;
-    meet_scheduler();
+    meet<RESULTS_WRITTEN>();
     if (lane() == 0) {
       asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;" : "=l"(progress) : "l"(merge_progress(p)), "l"(own) : "memory");
       schedule.rehearses = progress >> 32 <= schedule.all_parts / 16u && progress + own != all;
       progress += own;
     }
-    meet_scheduler();
+    meet<OWN_PARTS_COUNTED>();
     // A rehearsal leaves old slots in L1, so the acquiring load must come after it.
-    if (schedule.rehearses) meet_scheduler();
+    if (schedule.rehearses) meet<REHEARSED>();
     while (progress != all) progress = load_acquire(merge_progress(p));
-    meet_scheduler();
+    meet<ALL_PARTS_FINISHED>();
   }
   // The last block to get here leaves the counters at zero for the next launch.
   if (lane() == 0 && atomicInc(p.counters + BLOCKS_FINISHED, gridDim.x - 1) == gridDim.x - 1)
@@ -59,29 +99,30 @@ DEVICE void count_finished(const Params& p, Schedule& schedule) {
 DEVICE void finish_block(const Params& p, Schedule& schedule, int warp) {
   const int rows = schedule.all_split_rows;
   if (!rows) return;
-  meet_scheduler();
-  const u32 first_thread = 32 * (warp * gridDim.x + blockIdx.x) + lane(), threads = 32 * CONSUMER_WARPS * gridDim.x;
+  meet<RESULTS_WRITTEN>();
+  const u32 threads = 32 * CONSUMER_WARPS * gridDim.x;
   // Few rows usually have many parts each, and many rows have few, so threads share them out in three ways. That for
   // many rows adds pairwise only up to six parts. The medium way pays only in the short calls that stretches are for.
   constexpr int QUADS = TALL_TILES ? 2 : 1, FEW_PARTS = FP16_SLOTS ? 3 : 2;
   const auto fit = [&](int quads) { return rows <= quads * threads / (VALUE_DIM / 4); };
   const bool few_rows = fit(4) || (PAIRWISE && schedule.most_parts > 6);
   const bool medium_rows = STRETCHES && !INVARIANT && !LATENT && few_rows && !fit(2);
-  const int index = first_thread * (medium_rows ? 4 : few_rows ? QUADS : 8) / (VALUE_DIM / 4);
+  const MergeThread thread(warp, choose_log_teams<QUADS, 16 / QUADS>(rows, schedule.most_parts));
+  const int index = thread.number * (medium_rows ? 4 : few_rows ? QUADS : 8) / (VALUE_DIM / 4);
   // The rows are mostly listed long before their parts end, so a thread's first one can be read during the wait.
   bool has_row = u32(load_acquire(merge_progress(p))) == rows;
   SplitRow row = split_row_at(p, index, has_row ? rows : 0, true);
-  meet_scheduler();
+  meet<OWN_PARTS_COUNTED>();
 
   // The merge's instructions would come from HBM, while all blocks wait for them. So the first blocks to get here
   // run through them once beforehand, which brings them to L2.
   NO_UNROLL for (bool real = !schedule.rehearses;; real = true, has_row = false, row = {}) {
-    if (real) meet_scheduler();
+    if (real) meet<ALL_PARTS_FINISHED>();
     if (!real || !has_row) row = split_row_at(p, index, rows, real);
-    if (medium_rows) merge_rows<4, 4>(p, rows, first_thread, threads, row, real);
-    else if (__builtin_expect(few_rows, 1)) merge_rows<QUADS, 16 / QUADS, 16>(p, rows, first_thread, threads, row, real);
-    else merge_rows<8, FEW_PARTS>(p, rows, first_thread, threads, row, real);
+    if (medium_rows) merge_rows<4, 4>(p, rows, thread, real ? index : 0, row, real);
+    else if (__builtin_expect(few_rows, 1)) merge_rows<QUADS, 16 / QUADS, 16>(p, rows, thread, real ? index : 0, row, real);
+    else merge_rows<8, FEW_PARTS>(p, rows, thread, real ? index : 0, row, real);
     if (real) return;
-    meet_scheduler();
+    meet<REHEARSED>();
   }
 }

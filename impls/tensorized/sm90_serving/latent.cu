@@ -210,8 +210,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_DIMS tensorized
     grow_registers<SCORE_REGISTERS>();
     compute_weights(p, shared, warp - 8);
   }
-  cluster_arrive();
   finish_block(p, shared.schedule, warp);
-  // A block must outlive the other's arrivals at its barriers.
+  // A block must outlive the other's arrivals at its barriers. It can't arrive before the merge, which needs the
+  // scheduler: under compute-sanitizer an arrival waits until all other warps have arrived or exited.
+  cluster_arrive();
   cluster_wait();
 }

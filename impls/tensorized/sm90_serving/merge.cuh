@@ -85,6 +85,14 @@ struct MergedRow {
     }
   }
 
+  // All lanes of the warp call this.
+  DEVICE MergedRow of_later_lane(int distance) const {
+    const auto get = [&](float own) { return __shfl_down_sync(ALL_LANES, own, distance); };
+    MergedRow row{quad, {}, {get(sums.row_max), get(sums.total), get(sums.exact_total)}};
+    UNROLL for (int j = 0; j < QUADS; ++j) row.output[j] = {get(output[j].x), get(output[j].y), get(output[j].z), get(output[j].w)};
+    return row;
+  }
+
   DEVICE MergedRow widened(const SlotShare<QUADS>& share) const {
     MergedRow row{quad, {}, share.sums};
     UNROLL for (int j = 0; j < QUADS; ++j) row.output[j] = share.output(j);

@@ -36,6 +36,7 @@ struct PlanScratch {
   u32 sort_keys[128];
   u64 warp_sums[4][4];
   BatchShape shapes[4];  // of each warp's sequences
+  u32 place_on_chip;
 };
 
 DEVICE void synchronize_planners() { asm volatile("bar.sync 4, 128;" ::: "memory"); }
@@ -66,9 +67,10 @@ struct PrefixSum {
 DEVICE u64 in_queue(int queue, u32 count) { return u64(count) << 32 * queue; }
 DEVICE u32 of_queue(int queue, u64 counts) { return counts >> 32 * queue; }
 
-// How many blocks start on queue 0. Beside chunks HBM has bandwidth to spare, so a decode's block takes 0.65 of theirs.
+// How many blocks start on queue 0. Beside chunks HBM has bandwidth to spare, so a decode's block takes about 0.65 of
+// theirs. It counts as less, since the chunks should end first: their tiles are long, while decodes fill any gap.
 DEVICE u32 chunk_blocks(u64 work) {
-  const float chunks = of_queue(0, work), decodes = of_queue(1, work) * (0.65f / Costs::HBM);
+  const float chunks = of_queue(0, work), decodes = of_queue(1, work) * (0.58f / Costs::HBM);
   return clamp(__float2int_rn(cluster_count() * ratio(chunks, chunks + decodes)), chunks > 0, cluster_count() - (decodes > 0));
 }
 
@@ -128,8 +130,10 @@ DEVICE void split_guided(SequencePlan& plan, const Params& p, const Costs& costs
 
 // Short tiles are cheap to split, and blocks get unequal shares of HBM. So where all tiles are short, about three parts
 // for each block beat a guided plan. A tile has at most 16, which the merge loads at once, unless the GPU needs more.
-DEVICE void split_short(SequencePlan& plan, const Params& p, const Costs& costs, u32 all_work) {
-  const float length = fmaxf(ratio(all_work, 3.f * cluster_count()), 512.f / BLOCK_KEYS * Costs::HBM);
+// Sequences are sorted only among their 128, so a long one may come late, with only `sequences_left` to run beside it.
+DEVICE void split_short(SequencePlan& plan, const Params& p, const Costs& costs, u32 all_work, int sequences_left) {
+  const float fraction = fminf(ratio(sequences_left, p.batch), 1 / 3.f);
+  const float length = fmaxf(ratio(fraction * all_work, cluster_count()), 512.f / BLOCK_KEYS * Costs::HBM);
   // No tile has over 128 parts.
   const float most = max(small_quotient(128, p.kv_heads), 16);
   plan.split_all(fminf(fmaxf(ratio(costs.longest_tile, length) + 0.5f, 1), most));
@@ -141,11 +145,15 @@ DEVICE void keep_segments(SequencePlan& plan, const Segments& segments) {
   plan.wave_tiles = segments.wave_tiles, plan.wave_segments = segments.wave_count, plan.segments = segments.summed ? segments.count : 1;
 }
 
-// How many parts the sequence's split tiles have together.
-DEVICE u32 split_parts(const SequencePlan& plan, const Costs& costs) {
-  const auto of = [](int tiles, int parts) { return parts > 1 ? tiles * parts : 0; };
-  return of(plan.early_tiles, plan.early_parts) + of(costs.tiles - plan.early_tiles, plan.late_parts);
-}
+// The sequence's tiles that have several parts, and how many parts those have together.
+struct SplitCounts {
+  u32 tiles, parts;
+
+  DEVICE SplitCounts(const SequencePlan& plan, const Costs& costs) {
+    const u32 early = plan.early_parts > 1 ? plan.early_tiles : 0, late = plan.late_parts > 1 ? costs.tiles - plan.early_tiles : 0;
+    tiles = early + late, parts = early * plan.early_parts + late * plan.late_parts;
+  }
+};
 
 // The first warpgroup calls this. Each thread shows its plans to `start`.
 template <class Start>
@@ -165,10 +173,12 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
     own_work += work_of(load.costs);
   }
   if constexpr (STRETCHES) scratch.shapes[threadIdx.x / 32] = shape.of_warp();
+  // One thread reads the place for all, because a preempted block may go on elsewhere.
+  if (TALL_TILES && threadIdx.x == 0) scratch.place_on_chip = place_on_chip();
   PrefixSum all_work, work, early_items, optional_slots, slots, items;
   if constexpr (TALL_TILES || !INVARIANT) all_work.add(own_work, scratch.warp_sums[2]);
   const u32 first_blocks = TALL_TILES ? chunk_blocks(all_work.total) : 0;
-  const int first_queue = place_on_chip() >= first_blocks;
+  const int first_queue = !TALL_TILES || scratch.place_on_chip >= first_blocks;
   const Stretches stretches(p, scratch.shapes, of_queue(first_queue, all_work.total));
   const u32 width = stretches.width;
   u32 first_item = !width && threadIdx.x == 0 ? draw_item(p, ITEMS_TAKEN + first_queue) : stretch_item;
@@ -176,7 +186,8 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
   cluster_wait();
 
   NO_UNROLL for (int first = 0;; load = Workload(p, (first += 128) + threadIdx.x)) {
-    if (p.batch > 1 && !width) sort_by_length(scratch, load, min(p.batch - first, 128));
+    // The order of short tiles matters only near the end.
+    if (p.batch > 1 && !width && (TALL_TILES || first + 256 > p.batch)) sort_by_length(scratch, load, min(p.batch - first, 128));
     SequencePlan plan{load.sequence, load.batch};
     const Segments& segments = load.segments;
     const Costs& costs = load.costs;
@@ -196,17 +207,16 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
       const auto count_before = [&](u32 wanted) { return of_queue(queue, early_items.add(in_queue(queue, wanted), scratch.warp_sums[2])); };
       split_guided(plan, p, costs, segments, {blocks, queue_work, work_before, mixed}, count_before);
     } else if constexpr (!INVARIANT) {
-      split_short(plan, p, costs, queue_work);
+      split_short(plan, p, costs, queue_work, p.batch - first);
     }
     if constexpr (INVARIANT && GUIDED) {
       // Segments that can't be summed in a block need their slots, so the others must keep to their own share.
-      const u32 wanted = segments.summed ? split_parts(plan, costs) * costs.tile_rows : 0;
+      const u32 wanted = segments.summed ? SplitCounts(plan, costs).parts * costs.tile_rows : 0;
       if (wanted + optional_slots.add(wanted, scratch.warp_sums[3]) > p.slot_count) plan.early_parts = plan.late_parts = 1;
     }
     if constexpr (INVARIANT) keep_segments(plan, segments);
 
-    u32 parts = split_parts(plan, costs);
-    const int split_tiles = (plan.early_parts > 1 ? plan.early_tiles : 0) + (plan.late_parts > 1 ? costs.tiles - plan.early_tiles : 0);
+    auto [split_tiles, parts] = SplitCounts(plan, costs);
     const u64 own_slots = pair_of(parts * costs.tile_rows, split_tiles * costs.tile_rows);
     if (CLUSTER > 1 && uniform(threadIdx.x + first) == 0) first_item = schedule.draws.of_first_block(first_item);
     if (threadIdx.x == 0) schedule.first_queue = first_queue, schedule.first_item = first_item, schedule.width = width;
@@ -215,7 +225,7 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
     // Sequences for which no slots are left stay whole.
     if (!INVARIANT && u32(end_slots) > p.slot_count) plan.early_parts = plan.late_parts = plan.items = 1, parts = 0;
     if (parts) atomicMax(&schedule.all_split_rows, int(end_slots >> 32)), atomicAdd(&schedule.all_parts, CLUSTER * parts);
-    if (PAIRWISE && parts) atomicMax(&schedule.most_parts, max(int(plan.early_parts), int(plan.late_parts)));
+    if (parts) atomicMax(&schedule.most_parts, max(int(plan.early_parts), int(plan.late_parts)));
 
     u64 end_items;
     if (width) {

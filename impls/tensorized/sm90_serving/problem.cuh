@@ -195,7 +195,7 @@ struct Schedule {
   u32 first_item;
   u32 width;                      // the tiles of each sequence, if the batch is cut into stretches; or else 0
   int all_parts, all_split_rows;  // over all tiles that are split
-  int most_parts;                 // of any tile, if PAIRWISE
+  int most_parts;                 // of any tile
   bool rehearses;                 // see finish.cuh
   int own_parts;                  // how many of those parts this block took
 
