@@ -49,6 +49,16 @@ def test_one_long_sequence_among_many_short_ones():
     check(*inputs(70, 1, 2100, 2, 1, 64), [*range(33), 700, *range(35), 2100])
 
 
+@pytest.mark.parametrize("kv_heads", [1, 8])
+@pytest.mark.parametrize("lengths", [[9000, 4700], [9000, 0, 5000, 130, 2999]], ids=["two", "five"])
+def test_a_few_uneven_sequences_are_each_split(lengths, kv_heads):
+    check(*inputs(len(lengths), 1, 9000, 2 * kv_heads, kv_heads, 128), lengths)
+
+
+def test_more_tiles_than_multiprocessors():
+    check(*inputs(40, 1, 300, 8, 4, 128), [17 * place % 301 for place in range(40)])
+
+
 def test_a_fixed_number_of_splits_ignores_the_rest_of_the_batch():
     q, k, v = inputs(3, 1, 3000, 4, 1, 64)
     lengths = integers([2000, 3000, 1], q)

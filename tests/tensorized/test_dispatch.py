@@ -42,6 +42,26 @@ def test_calls_over_a_cache_reach_the_kernel_that_suits_them(launches):
     assert over_pages(2, 1, 576) == "latent"
 
 
+@pytest.mark.parametrize(
+    ("batch", "keys", "dim", "kernel"),
+    [
+        (4, 131072, 128, "decode"),
+        (5, 131072, 128, "serving"),
+        (16, 2048, 128, "decode"),
+        (34, 128, 128, "serving"),
+        (1, 2048, 256, "decode"),
+        (1, 4096, 256, "serving"),
+    ],
+)
+def test_decodes_go_to_the_serving_kernel_if_there_may_be_much_to_balance(batch, keys, dim, kernel, launches):
+    q, k = torch.zeros(batch, 32, dim, dtype=torch.bfloat16), torch.zeros(1, 16, 8, dim, dtype=torch.bfloat16)
+    table = torch.zeros(batch, keys // 16, dtype=torch.int32)
+    places = {"cache_seqlens": table[:, 0], "block_table": table}
+    attention(q[:, None], k, k, **places)
+    attention(q, k, k, **places, cu_seqlens_q=torch.arange(batch + 1, dtype=torch.int32))
+    assert [launch.name for launch in launches] == [f"tensorized_{kernel}"] * 2
+
+
 def test_a_serving_kernel_has_only_the_tiles_that_its_call_can_have(launches):
     k, lengths = torch.zeros(1, 64, 2, 128, dtype=torch.bfloat16), torch.tensor([64], dtype=torch.int32)
     for queries in (4, 5):

@@ -105,6 +105,11 @@ class Request:
         return self.heads // self.kv_heads
 
     @property
+    def least_rows(self) -> int:
+        """The fewest rows that one KV head of a sequence has, if it has any. Unless packed, every one has as many."""
+        return self.group * (1 if self.packed else self.seq_q)
+
+    @property
     def empty(self) -> bool:
         """Whether there is no query or no key, and so nothing to launch."""
         return 0 in (self.batch, self.heads, self.seq_q, self.seq_k)

@@ -29,18 +29,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) tensorized_decod
   // The first keys wait for a length and then for the table. Both travel while the queries are asked for.
   const u32 shared = shared_address(memory), line = 32 * threadIdx.x;
   prefetch_if(p.cache_seqlens && line < p.batch, p.cache_seqlens + line);
+  if constexpr (BY_TOKEN) prefetch_if(line <= p.batch, p.cu_seqlens_q + line);
   if constexpr (PAGED) prefetch_if(line < min(u32(p.batch * p.table_width), 1024u), p.block_table + line);
 
   // Neighbouring blocks take the same keys, for all tiles of rows and all heads: those lie together in memory.
-  const int rows = p.seq_q * p.group, row_tiles = divide_up(rows, TILE_ROWS), tiles = row_tiles * p.kv_heads;
+  const int rows = BY_TOKEN ? p.group : p.seq_q * p.group, row_tiles = divide_up(rows, TILE_ROWS), tiles = row_tiles * p.kv_heads;
   const int split_number = p.by_tiles(blockIdx.x), tile_number = blockIdx.x - split_number * tiles;
   const int kv_head = p.by_row_tiles(tile_number), row_tile = tile_number - kv_head * row_tiles;
   Split split = find_split(p, split_number, tiles);
-  load_queries(p, Tile(p, Sequence{split.batch, 0, p.seq_q}, kv_head, row_tile), shared);
+  load_queries(p, Tile(p, BY_TOKEN ? Sequence{0, split.batch, 1} : Sequence{split.batch, 0, p.seq_q}, kv_head, row_tile), shared);
 
-  split.count = useful_splits(seen_keys(p, split.batch), split.count);
-  if (split.index >= split.count) return cp_async_wait<0>();
-  Tile tile(p, Sequence::at(p, split.batch), kv_head, row_tile);
+  const Sequence sequence = Sequence::at(p, split.batch);
+  split.count = useful_splits(seen_keys(p, sequence), split.count);
+  if (split.index >= split.count || (BY_TOKEN && !sequence.seq_q)) return cp_async_wait<0>();
+  Tile tile(p, sequence, kv_head, row_tile);
   narrow(p, tile, split);
 
   // A row's parts from all splits lie side by side. The merge would wait for these addresses at the very end.

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from attnbench.impls.tensorized.common.kv_cache import CacheLayout
 from attnbench.impls.tensorized.common.request import Request
 from attnbench.impls.tensorized.decode.append import AppendVariant
 from attnbench.impls.tensorized.runtime.build import Variant
@@ -37,11 +38,13 @@ class DecodeVariant(PortableVariant):
 
 
 def serves(request: Request, gpu: GpuSpec) -> bool:
-    return request.seq_q <= MOST_QUERIES and not (request.packed or request.options.dropout_p)
+    if request.packed:
+        return request.cache is not None and request.seq_q == request.batch
+    return request.seq_q <= MOST_QUERIES and not request.options.dropout_p
 
 
 def choose_variant(request: Request, gpu: GpuSpec) -> DecodeVariant:
-    dim, rows = 64 * -(-max(request.head_dim, request.value_dim) // 64), request.seq_q * request.group
+    dim, rows = 64 * -(-max(request.head_dim, request.value_dim) // 64), request.least_rows
     row_warps = 1 if rows <= 16 else 2 if rows <= 32 else 4
     tiling = DecodeVariant(
         dim=dim,
@@ -52,8 +55,10 @@ def choose_variant(request: Request, gpu: GpuSpec) -> DecodeVariant:
         lazy_rescale=False,
     )
     # One wide block for each multiprocessor reads as fast as two narrow ones, and leaves half as many parts to merge.
+    # But where blocks come in several waves, two narrow ones hide each other's start and end.
     wide = replace(tiling, key_warps=8, block_keys=128, stages=2)
-    if dim == 128 and row_warps == 1 and wide.blocks_that_fit(gpu):
+    is_one_wave = request.batch * request.kv_heads <= gpu.multiprocessors
+    if dim == 128 and row_warps == 1 and is_one_wave and wide.blocks_that_fit(gpu):
         return wide.specialise(request, gpu)
     deepest_first = (replace(tiling, stages=stages) for stages in (3, 2, 1))
     tiling = next(tiling for tiling in deepest_first if tiling.blocks_that_fit(gpu))
@@ -61,7 +66,7 @@ def choose_variant(request: Request, gpu: GpuSpec) -> DecodeVariant:
 
 
 def prepare(r: Request, gpu: GpuSpec) -> Launch:
-    variant, rows, num_splits = choose_variant(r, gpu), r.seq_q * r.group, r.options.num_splits
+    variant, rows, num_splits = choose_variant(r, gpu), r.least_rows, r.options.num_splits
     tiles, tile_rows = r.kv_heads * -(-rows // variant.tile_rows), min(rows, variant.tile_rows)
     wanted = variant.resident * gpu.multiprocessors
     keys = min(r.seq_k, r.left + r.seq_q)
@@ -86,4 +91,6 @@ def covering_set() -> list[Variant]:
     usual = [choose_variant(sample_request(128, 1), gpu) for gpu in EXAMPLES.values()]
     shapes = ((64, 1), (128, 8), (192, 1), (256, 16))
     loaded = [choose_variant(sample_request(*shape, loaded=True), EXAMPLES["H100"]) for shape in shapes]
+    packed = replace(sample_request(128, 64), batch=64, packed=True, cache=CacheLayout(page_size=16))
+    loaded.append(choose_variant(packed, EXAMPLES["H100"]))
     return [*usual, *loaded, AppendVariant(architecture="sm_80"), AppendVariant(interleaved=False, quantizes=True)]

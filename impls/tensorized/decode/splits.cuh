@@ -13,8 +13,27 @@ struct Split {
   int batch, index, count;  // index >= count: a spare block, with nothing to do
 };
 
-DEVICE int seen_keys(const Params& p, int batch) { return min(Sequence::at(p, batch).seq_k, p.left + p.seq_q); }
+DEVICE int seen_keys(const Params& p, const Sequence& s) { return min(s.seq_k, p.left + s.seq_q); }
 DEVICE int useful_splits(int keys, int offered) { return max(min(keys / LEAST_SPLIT_KEYS, offered), 1); }
+
+// How many splits a sequence is offered.
+struct SplitRule {
+  float per_key;
+  bool rounds_up = false;
+
+  DEVICE int offer(int keys) const { return keys * per_key + (rounds_up ? 0.99f : 0.01f); }
+};
+
+// Rounding down can leave one sequence's splits almost twice as long as the others'. So where there are few sequences,
+// each lane tries rounding up from a slightly lower rate, and the highest rate whose splits all run at once is taken.
+// Lane i has the keys of sequence i.
+DEVICE SplitRule even_out(const Params& p, SplitRule rule, int own_keys, int tiles) {
+  const SplitRule tried{rule.per_key * (1 - 0.01f * lane()), true};
+  int splits = 0;
+  _Pragma("unroll 4") for (int batch = 0; batch < p.batch; ++batch) splits += max(tried.offer(__shfl_sync(ALL_LANES, own_keys, batch)), 1);
+  const u32 fitting = __ballot_sync(ALL_LANES, splits * tiles <= p.wanted_blocks);
+  return fitting ? SplitRule{__shfl_sync(ALL_LANES, tried.per_key, __ffs(fitting) - 1), true} : rule;
+}
 
 // `number` counts the splits of all sequences, and each has `tiles` tiles. The count may be more than is useful.
 DEVICE Split find_split(const Params& p, int number, int tiles) {
@@ -23,14 +42,16 @@ DEVICE Split find_split(const Params& p, int number, int tiles) {
     return {batch, number - batch * p.most_splits, p.most_splits};
   }
   u64 all_keys = 0;
-  for (int batch = lane(); batch < p.batch; batch += 32) all_keys += seen_keys(p, batch);
+  for (int batch = lane(); batch < p.batch; batch += 32) all_keys += seen_keys(p, Sequence::at(p, batch));
+  const int own_keys = all_keys;
   UNROLL for (int distance = 1; distance < 32; distance *= 2) all_keys += __shfl_xor_sync(ALL_LANES, all_keys, distance);
 
-  const float splits_per_key = p.wanted_blocks / (float(all_keys + 1) * tiles);
+  SplitRule rule{p.wanted_blocks / (float(all_keys + 1) * tiles)};
+  if (p.batch <= 32 && 2 * p.batch * tiles <= p.wanted_blocks) rule = even_out(p, rule, own_keys, tiles);
 
   for (int first = 0; first < p.batch; first += 32) {
-    const int keys = first + lane() < p.batch ? seen_keys(p, first + lane()) : -1;
-    const int count = keys < 0 ? 0 : useful_splits(keys, min(int(keys * splits_per_key + 0.01f), p.most_splits));
+    const int keys = first + lane() < p.batch ? seen_keys(p, Sequence::at(p, first + lane())) : -1;
+    const int count = keys < 0 ? 0 : useful_splits(keys, min(rule.offer(keys), p.most_splits));
     int end = count;
     UNROLL for (int distance = 1; distance < 32; distance *= 2) {
       const int before = __shfl_up_sync(ALL_LANES, end, distance);

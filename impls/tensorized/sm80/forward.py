@@ -13,7 +13,7 @@ def tile_values(
     r: Request, variant: PortableVariant, *, section: int = 0, most_splits: int = 1, wanted_blocks: int = 0
 ) -> dict[str, Any]:
     """The members of Params in tile.cuh, which the decode kernel takes too."""
-    values, row_tiles = r.values(), -(-r.seq_q * r.group // variant.tile_rows)
+    values, row_tiles = r.values(), -(-r.least_rows // variant.tile_rows)
     return {
         **values,
         **{f"{name}_strides": r.layouts[name].byte_strides() for name in "qkv"},

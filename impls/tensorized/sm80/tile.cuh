@@ -40,16 +40,35 @@ struct Params {
 // Offsets, lengths and indices come from device memory, unchecked: clamped, they can never lead outside the tensors.
 struct Sequence {
   int batch, start_q, seq_q, start_k, seq_k;
+  int later_queries = 0;  // see of_token
 
   static DEVICE Sequence at(const Params& p, int batch) {
+    if constexpr (BY_TOKEN) return of_token(p, batch);
     if constexpr (PACKED) {
       const int start_q = clamp(p.cu_seqlens_q[batch], 0, p.seq_q), start_k = clamp(p.cu_seqlens_k[batch], 0, p.seq_k);
       return {batch, start_q, clamp(p.cu_seqlens_q[batch + 1], start_q, p.seq_q) - start_q,
               start_k, clamp(p.cu_seqlens_k[batch + 1], start_k, p.seq_k) - start_k};
     }
+    return in_cache(p, batch);
+  }
+
+  static DEVICE Sequence in_cache(const Params& p, int batch) {
     const int end = p.cache_seqlens ? min(clamp(p.cache_seqlens[batch], 0, p.seq_k) + p.appended, p.seq_k) : p.seq_k;
     const int start = p.cache_leftpad ? clamp(p.cache_leftpad[batch], 0, end) : 0;
     return {batch, 0, p.seq_q, start, end - start};
+  }
+
+  // One of the packed queries over a cache, as if it were a sequence by itself. A padding token gets no query.
+  // There are as many tokens as sequences, so mostly each sequence has the token with its own number.
+  static DEVICE Sequence of_token(const Params& p, int token) {
+    NO_UNROLL for (int owner = token, low = 0, high = p.batch; low < high; owner = (low + high) / 2) {
+      const Sequence s = in_cache(p, owner);
+      const int start = p.cu_seqlens_q[owner], end = min(p.cu_seqlens_q[owner + 1], p.seq_q);
+      if (token < start) high = owner;
+      else if (token >= end) low = owner + 1;
+      else return {owner, token, 1, s.start_k, s.seq_k, end - 1 - token};
+    }
+    return {};
   }
 
   // Its place on the first axis of the cache, or of the block table.
@@ -85,7 +104,7 @@ struct Tile {
     return {int(query), int((kv_head - query) * p.group + number)};
   }
 
-  DEVICE int diagonal(const Params& p, int index) const { return row(p, index).query + s.seq_k - s.seq_q; }
+  DEVICE int diagonal(const Params& p, int index) const { return row(p, index).query + s.seq_k - s.seq_q - s.later_queries; }
 
   // Counted in pairs of elements.
   DEVICE u32* out(const Params& p, int index) const {

@@ -36,6 +36,8 @@ class PortableVariant(ForwardFeatures):
     paged: bool = False
     block_in_page: bool = False
     """No block of keys crosses from one page into the next."""
+    by_token: bool = False
+    """Packed queries over a cache, each taken as a sequence by itself. Only the decode kernel does this."""
 
     # How it is tiled.
     row_warps: int = 4
@@ -73,6 +75,7 @@ class PortableVariant(ForwardFeatures):
         variant, cache = self.for_request(request), request.cache or CacheLayout()
         starts_at_zero, paged = not (variant.left_window or cache.left_padded), cache.page_size > 0
         block_in_page = paged and starts_at_zero and cache.page_size % self.block_keys == 0
+        variant = replace(variant, by_token=request.packed and request.cache is not None)
         return replace(variant, architecture=gpu.architecture, paged=paged, block_in_page=block_in_page)
 
 

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 
-from attnbench.impls.tensorized.common.kv_cache import LATENT_DIMS
+from attnbench.impls.tensorized.common.kv_cache import LATENT_DIMS, CacheLayout
 from attnbench.impls.tensorized.common.layouts import Layout, Tensors
 from attnbench.impls.tensorized.common.request import PORTABLE, Request
+from attnbench.impls.tensorized.decode import decode
 from attnbench.impls.tensorized.runtime.gpu import GpuSpec
 from attnbench.impls.tensorized.runtime.launch import Address, Launch
 from attnbench.impls.tensorized.runtime.params import divider
@@ -28,30 +29,36 @@ _LEAST_BOX_ROWS = 8
 """A TMA box starts at a multiple of the swizzle's eight rows."""
 
 
-def _only_here(r: Request) -> str | None:
+def _only_here(r: Request, cache: CacheLayout) -> str | None:
     """What the request has that no other kernel takes."""
-    if r.cache is None:
-        return None
     wanted = {
-        "packed queries over a KV cache": r.packed,
-        "an FP8 cache or descales": r.cache.fp8 or r.cache.descaled,
+        "an FP8 cache or descales": cache.fp8 or cache.descaled,
         "latent attention": (r.head_dim, r.value_dim) == LATENT_DIMS,
         "batch_invariant": r.options.batch_invariant,
     }
     return next((what for what, is_wanted in wanted.items() if is_wanted), None)
 
 
-def serves(r: Request, gpu: GpuSpec) -> bool:
-    available, needed = gpu.is_hopper and r.options.impl != PORTABLE, _only_here(r)
-    if needed and not available:
-        raise NotImplementedError(f"tensorized takes {needed} only with its kernels for an H100 or H200")
-    if not available or r.cache is None:
+def _suits_decode_kernel(r: Request, gpu: GpuSpec) -> bool:
+    """The decode kernel starts sooner, but balances its blocks coarsely, and merges a tile's parts in one of them."""
+    tiles, keys = r.batch * r.kv_heads, min(r.seq_k, r.left + r.seq_q)
+    most_mib = 2 * (r.head_dim + r.value_dim) * tiles * keys / 2**20
+    if r.least_rows > SHORT_ROWS or not decode.serves(r, gpu):
         return False
-    # The decode kernel starts sooner, and keeps up with HBM if the rows are few. But it balances many sequences badly
-    # if some of them may be long.
-    may_be_uneven = r.cache.ragged and r.batch > 16 and r.batch * r.seq_k > 2**18
-    suits_decode = r.seq_q * r.group <= 16 and not may_be_uneven
-    return bool(needed or r.options.num_splits or not suits_decode)
+    if max(r.head_dim, r.value_dim) > 128:
+        return most_mib <= 16
+    is_small = r.batch <= 16 and tiles <= 32
+    return is_small or (most_mib <= 256 and (tiles <= 2 * gpu.multiprocessors or not _by_tma(r)))
+
+
+def serves(r: Request, gpu: GpuSpec) -> bool:
+    if r.cache is None:
+        return False
+    available, needed = gpu.is_hopper and r.options.impl != PORTABLE, _only_here(r, r.cache)
+    if not available and (needed or r.packed):
+        what = "packed queries over a KV cache" if r.packed else needed
+        raise NotImplementedError(f"tensorized takes {what} only with its kernels for an H100 or H200")
+    return available and bool(needed or r.options.num_splits or not _suits_decode_kernel(r, gpu))
 
 
 def _optional_slots(r: Request, gpu: GpuSpec, variant: ServingVariant) -> int:

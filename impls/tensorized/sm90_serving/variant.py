@@ -257,7 +257,7 @@ def choose_tilings(r: Request, gpu: GpuSpec, *, by_tma: bool = True) -> list[tup
         if r.options.batch_invariant and not r.options.num_splits:
             tiling = _for_segments(tiling)
         # The same bits in any chunking, which num_splits promises, need the same arithmetic for tiles of any height.
-        short = not r.options.num_splits and r.group * (1 if r.packed else r.seq_q) <= SHORT_ROWS
+        short = not r.options.num_splits and r.least_rows <= SHORT_ROWS
         tall = not short or r.group * r.seq_q > SHORT_ROWS
         # The code for stretches slows a kernel's start. A large batch is balanced well enough without it, and so are
         # the segments of one or two sequences.
