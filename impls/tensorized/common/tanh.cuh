@@ -20,15 +20,19 @@ DEVICE float any_tanh(float x) {
 }
 
 // Replaces each value with tanh(value * scale). Scores mostly stay well below their cap, and a warp that has only such
-// scores skips the exponentials. A value's result doesn't depend on which way its warp goes. With more than 32 values,
-// the second way would spill registers.
+// scores skips the exponentials. A value's result doesn't depend on which way its warp goes. More than 32 values are
+// taken in groups, since the two ways would spill registers.
 template <int N>
 DEVICE void scaled_tanh(float (&values)[N], float scale) {
-  float largest[2] = {};
-  UNROLL for (int i = 0; i < N; ++i) values[i] *= scale, largest[i % 2] = fmaxf(largest[i % 2], fabsf(values[i]));
-  if (N <= 32 && __all_sync(ALL_LANES, fmaxf(largest[0], largest[1]) < SMALL_TANH)) {
-    UNROLL for (float& x : values) x = small_tanh(x);
-  } else {
-    UNROLL for (float& x : values) x = any_tanh(x);
+  constexpr int GROUP = N <= 32 ? N : N % 16 ? 8 : 16;
+  static_assert(N % GROUP == 0);
+  UNROLL for (int first = 0; first < N; first += GROUP) {
+    float *group = values + first, largest[2] = {};
+    UNROLL for (int i = 0; i < GROUP; ++i) group[i] *= scale, largest[i % 2] = fmaxf(largest[i % 2], fabsf(group[i]));
+    if (__builtin_expect(__all_sync(ALL_LANES, fmaxf(largest[0], largest[1]) < SMALL_TANH), 1)) {
+      UNROLL for (int i = 0; i < GROUP; ++i) group[i] = small_tanh(group[i]);
+    } else {
+      UNROLL for (int i = 0; i < GROUP; ++i) group[i] = any_tanh(group[i]);
+    }
   }
 }
