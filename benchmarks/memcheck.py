@@ -38,8 +38,19 @@ LARGE = [
     *(Case(problem=Problem(**CACHE, **LATENT, heads=heads, seq_q=2)) for heads in (16, 128)),
     *(Case(problem=Problem(**CACHE, **GQA, seq_q=300, q_lens=(300, 1, 5, 40), page_size=size)) for size in (1, 16)),
     Case(problem=Problem(**GQA, batch=20, seq_q=32, seq_k=13_000, k_lens=(13_000,) * 20, dtype="bf16", page_size=16)),
+    # Packed calls with a token for each sequence go to the decode kernel, whichever sequences the tokens belong to.
+    *(
+        Case(problem=Problem(**CACHE, **GQA, seq_q=max(own), q_lens=own, page_size=16))
+        for own in ((1,) * 4, (0, 0, 1, 3))
+    ),
+    # So few rows are merged by teams of lanes.
+    Case(problem=Problem(**CACHE, heads=8, kv_heads=1, head_dim=128, seq_q=3, page_size=16)),
     # These are cut into stretches, with handovers in batch-invariant mode.
     Case(problem=Problem(**GQA, batch=5, seq_q=40, seq_k=9000, k_lens=(9000,) * 5, dtype="bf16", page_size=16)),
+    *(
+        Case(problem=Problem(**CACHE, **GQA | own, seq_q=20))
+        for own in ({"page_size": 1}, {"page_size": 16, "head_dim": 256}, {"page_size": 16, "descale": True})
+    ),
     Case(problem=Problem(**LATENT, heads=128, batch=45, seq_q=1, seq_k=5000, k_lens=(5000,) * 45, dtype="bf16")),
     *(
         Case(problem=Problem(**TRAINING, **own), pass_="fwd+bwd")

@@ -62,6 +62,22 @@ def test_decodes_go_to_the_serving_kernel_if_there_may_be_much_to_balance(batch,
     assert [launch.name for launch in launches] == [f"tensorized_{kernel}"] * 2
 
 
+@pytest.mark.parametrize(("page_size", "kernel"), [(256, "decode"), (16, "serving")])
+def test_one_full_wave_of_decodes_over_large_pages_stays_on_the_decode_kernel(page_size, kernel, launches):
+    q, k, _ = inputs(16, 1, page_size, 32, 8, dim=128, device="cpu")
+    table = torch.zeros(16, 8192 // page_size, dtype=torch.int32)
+    attention(q, k, k, cache_seqlens=table[:, 0], block_table=table)
+    assert [launch.name for launch in launches] == [f"tensorized_{kernel}"]
+
+
+@pytest.mark.parametrize(("window", "kernel"), [(128, "decode"), (4096, "serving")])
+def test_many_decodes_stay_on_the_decode_kernel_under_a_short_window(window, kernel, launches):
+    q, k, _ = inputs(128, 1, 16, 64, 8, dim=64, device="cpu")
+    table = torch.zeros(128, 512, dtype=torch.int32)
+    attention(q, k, k, cache_seqlens=table[:, 0], block_table=table, window_size=(window, 0))
+    assert [launch.name for launch in launches] == [f"tensorized_{kernel}"]
+
+
 def test_a_serving_kernel_has_only_the_tiles_that_its_call_can_have(launches):
     k, lengths = torch.zeros(1, 64, 2, 128, dtype=torch.bfloat16), torch.tensor([64], dtype=torch.int32)
     for queries in (4, 5):

@@ -70,6 +70,12 @@ def test_a_chunk_that_fills_the_gpu_gets_the_same_bits_in_a_batch(chunk, decodes
     batch.assert_invariant([0], (1, 2), causal=True)
 
 
+@pytest.mark.parametrize("chunk", [(500, 22_000), (350, 17_000)], ids=["8 segments", "6 segments"])
+def test_a_small_chunk_over_a_long_context_gets_the_same_bits_in_a_batch(chunk):
+    batch = Batch([chunk, *[(1, 6000)] * 60], heads=16)
+    batch.assert_invariant([0], (1, 2, 5), causal=True)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_drawn_batches_give_each_sequence_its_own_bits(seed):
     source = random.Random(seed)

@@ -83,6 +83,23 @@ def test_uneven_sequences_that_have_the_same_tiles(queries, options, count):
     Batch([(0, 50), *lengths, (queries[0], 0), (0, 0)], **options).check(causal=True)
 
 
+@pytest.mark.parametrize("count", [1, 5, 9])
+@pytest.mark.parametrize(
+    "options",
+    [{"page_size": 1}, {"page_size": 3, "dim": 64}, {"dim": 192, "value_dim": 128}, {"dim": 256}]
+    + [{"fp8": True, "dim": dim} for dim in (64, 128, 256)],
+    ids=str,
+)
+def test_speculation_is_stretched_in_every_tiling(options, count):
+    draw_from = random.Random(count)
+    lengths = [(draw_from.randint(9, 14), int(draw_from.lognormvariate(8, 1))) for _ in range(count)]
+    batch = Batch([(0, 50), *lengths], heads=32, **options)
+    batch.check(causal=True)
+    batch.check(window_size=(1500, 0))
+    # Over an FP8 cache the decode goes to another launch, and the rest are stretched without it.
+    Batch([*lengths[:3], (1, 2000), (9, 0)], heads=32, **options).check(causal=True)
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 def test_short_tiles_of_every_height_among_taller_ones(dim):
     Batch([(queries, 200 + 9 * queries) for queries in [*range(1, 20), 64, 65, 130] * 3], 16, 8, 8, dim).check()

@@ -44,7 +44,7 @@ struct Segments {
     const u32 to_fill = small_quotient(cluster_count(), last_wave);
     if (wave_tiles) return min(divide_up(keys, 4096), to_fill);
     const u32 length = rows <= 64 ? 1664 + 8 * rows : 2688 + 4 * min(rows, 512);
-    const u32 room = small_quotient(LATENT_SLOTS, rows > 64 ? divide_up(rows, 128) * 128 : rows);
+    const u32 room = small_quotient(LATENT_SLOTS, rows > 64 ? divide_up(rows, 64) * 64 : rows);
     return min(divide_up(keys, length), max(room, min(to_fill, 2)));
   }
 
@@ -60,6 +60,8 @@ struct Segments {
     const int least = wave_tiles < 4 * cluster_count() && keys >= 3000 ? 2 : 1;
     if (wave_tiles) wave_count = least;
     count = max(min(parts_for_whole_waves(last_wave), by_length), least), summed = true;
+    // Very long parts are hard to balance too, even where they fill the GPU. Doubled segments can still make those parts.
+    NO_UNROLL while (!wave_tiles && keys > 5000 * count && 2 * count <= MOST_SEGMENTS) count *= 2;
   }
 };
 

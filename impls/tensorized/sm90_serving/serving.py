@@ -39,7 +39,7 @@ def _only_here(r: Request, cache: CacheLayout) -> str | None:
     return next((what for what, is_wanted in wanted.items() if is_wanted), None)
 
 
-def _suits_decode_kernel(r: Request, gpu: GpuSpec) -> bool:
+def _suits_decode_kernel(r: Request, cache: CacheLayout, gpu: GpuSpec) -> bool:
     """The decode kernel starts sooner, but balances its blocks coarsely, and merges a tile's parts in one of them."""
     tiles, keys = r.batch * r.kv_heads, min(r.seq_k, r.left + r.seq_q)
     most_mib = 2 * (r.head_dim + r.value_dim) * tiles * keys / 2**20
@@ -47,8 +47,13 @@ def _suits_decode_kernel(r: Request, gpu: GpuSpec) -> bool:
         return False
     if max(r.head_dim, r.value_dim) > 128:
         return most_mib <= 16
-    is_small = r.batch <= 16 and tiles <= 32
-    return is_small or (most_mib <= 256 and (tiles <= 2 * gpu.multiprocessors or not _by_tma(r)))
+    # A short window leaves little to balance, and makes ragged blocks, which the serving kernel loads slowly.
+    if r.left <= 1024 or (r.batch <= 16 and tiles <= 32):
+        return True
+    # If the tiles fill one wave, equal lengths need no balancing, and it reads large pages the fastest.
+    if 0.95 <= tiles / gpu.multiprocessors <= 1 and cache.page_size % 128 == 0:
+        return True
+    return most_mib <= 256 and (tiles <= 2 * gpu.multiprocessors or not _by_tma(r))
 
 
 def serves(r: Request, gpu: GpuSpec) -> bool:
@@ -58,7 +63,7 @@ def serves(r: Request, gpu: GpuSpec) -> bool:
     if not available and (needed or r.packed):
         what = "packed queries over a KV cache" if r.packed else needed
         raise NotImplementedError(f"tensorized takes {what} only with its kernels for an H100 or H200")
-    return available and bool(needed or r.options.num_splits or not _suits_decode_kernel(r, gpu))
+    return available and bool(needed or r.options.num_splits or not _suits_decode_kernel(r, r.cache, gpu))
 
 
 def _optional_slots(r: Request, gpu: GpuSpec, variant: ServingVariant) -> int:

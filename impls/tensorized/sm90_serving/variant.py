@@ -238,39 +238,49 @@ def _is_invariant(r: Request) -> bool:
     return bool(r.options.batch_invariant or r.options.num_splits)
 
 
+def _may_stretch(r: Request, gpu: GpuSpec) -> bool:
+    """The code for stretches slows a kernel's start, so it is left out where the queues balance the work well enough.
+
+    They do in a large batch, and for the segments of one or two sequences.
+    """
+    is_small = r.batch <= min(gpu.multiprocessors // r.kv_heads, _STRETCH_SEQUENCES)
+    suits = is_small and (r.batch > 2 or not _is_invariant(r))
+    return suits and r.seq_q <= STRETCH_QUERIES and r.group * r.seq_q > SHORT_ROWS
+
+
 def choose_tilings(r: Request, gpu: GpuSpec, *, by_tma: bool = True) -> list[tuple[ServingVariant, range]]:
     """The kernels of a call, each with the numbers of queries that a sequence must have to be its work."""
 
     def narrowest(tilings: tuple[ServingVariant, ...]) -> ServingVariant:
         return next(each for each in tilings if each.dim >= r.head_dim and each.value_dim >= r.value_dim)
 
-    every = range(1, r.seq_q + 1)
-    if not (r.cache and r.cache.fp8):
-        # Clusters would take several KV heads in another order, and so give other rows the last wave's segments.
-        rows = r.group * (1 if r.packed or (_is_invariant(r) and r.kv_heads > 1) else r.seq_q)
-        tiling = narrowest((*_TILINGS, _LATENT if rows % _PAIRED_LATENT.tile_rows else _PAIRED_LATENT))
-        # Wider tilings have too few keys in a block to give each warp 16, and keep their one loader.
-        if tiling not in _TILINGS[:2]:
-            return [(tiling, every)]
-        if not by_tma:
-            return [(_for_gathering(tiling), every)]
-        if r.options.batch_invariant and not r.options.num_splits:
-            tiling = _for_segments(tiling)
-        # The same bits in any chunking, which num_splits promises, need the same arithmetic for tiles of any height.
-        short = not r.options.num_splits and r.least_rows <= SHORT_ROWS
-        tall = not short or r.group * r.seq_q > SHORT_ROWS
-        # The code for stretches slows a kernel's start. A large batch is balanced well enough without it, and so are
-        # the segments of one or two sequences.
-        is_small = r.batch <= min(gpu.multiprocessors // r.kv_heads, _STRETCH_SEQUENCES)
-        suits = is_small and (r.batch > 2 or not _is_invariant(r))
-        stretches = suits and r.seq_q <= STRETCH_QUERIES and r.group * r.seq_q > SHORT_ROWS
-        return [(replace(tiling, short_tiles=short, tall_tiles=tall, stretches=stretches), every)]
-    # A sequence's own length decides, so it meets the same kernel in any batch. But the same bits in any chunking,
-    # which num_splits promises, need one kernel for all lengths.
-    decode = narrowest(_FP8_DECODE_TILINGS)
-    few = 0 if r.options.num_splits else decode.tile_rows // r.group
-    shares = ((narrowest(_FP8_TILINGS), every[few:]), (decode, every[:few]))
-    return [(tiling, queries) for tiling, queries in shares if queries and (r.packed or r.seq_q in queries)]
+    every, stretches = range(1, r.seq_q + 1), _may_stretch(r, gpu)
+    # Batch-invariant stretches need handovers, which only latent attention and the tilings with short tiles have.
+    plain_stretches = stretches and not _is_invariant(r)
+    if r.cache and r.cache.fp8:
+        # A sequence's own length decides, so it meets the same kernel in any batch. But the same bits in any chunking,
+        # which num_splits promises, need one kernel for all lengths.
+        widening = replace(narrowest(_FP8_TILINGS), stretches=plain_stretches)
+        decode = narrowest(_FP8_DECODE_TILINGS)
+        few = 0 if r.options.num_splits else decode.tile_rows // r.group
+        shares = ((widening, every[few:]), (decode, every[:few]))
+        return [(tiling, queries) for tiling, queries in shares if queries and (r.packed or r.seq_q in queries)]
+    # Clusters would take several KV heads in another order, and so give other rows the last wave's segments.
+    rows = r.group if _is_invariant(r) and r.kv_heads > 1 else r.least_rows
+    tiling = narrowest((*_TILINGS, _LATENT if rows % _PAIRED_LATENT.tile_rows else _PAIRED_LATENT))
+    if isinstance(tiling, LatentVariant):
+        return [(tiling, every)]
+    # Wider tilings have too few keys in a block to give each warp 16, and keep their one loader.
+    if tiling not in _TILINGS[:2]:
+        return [(replace(tiling, stretches=plain_stretches), every)]
+    if not by_tma:
+        return [(replace(_for_gathering(tiling), stretches=plain_stretches), every)]
+    if r.options.batch_invariant and not r.options.num_splits:
+        tiling = _for_segments(tiling)
+    # The same bits in any chunking, which num_splits promises, need the same arithmetic for tiles of any height.
+    short = not r.options.num_splits and r.least_rows <= SHORT_ROWS
+    tall = not short or r.group * r.seq_q > SHORT_ROWS
+    return [(replace(tiling, short_tiles=short, tall_tiles=tall, stretches=stretches), every)]
 
 
 def _for_gathering(tiling: ServingVariant) -> ServingVariant:
@@ -295,6 +305,8 @@ def specialise(tiling: ServingVariant, r: Request) -> ServingVariant:
         invariant=_is_invariant(r),
         any_scale=variant.any_scale or cache.descaled,
         ones_panel=variant.ones_panel and variant.row_sum,
+        # Softcap's tanh is work enough to overlap the product with V.
+        early_exps=0 if variant.softcap else variant.early_exps,
     )
 
 
@@ -307,4 +319,6 @@ def covering_set() -> list[ServingVariant]:
     segmented = (*map(_for_segments, (mixed, decodes, stretched)), _TILINGS[4], _PAIRED_LATENT, fp8[0])
     invariant = [replace(each, invariant=True) for each in segmented]
     gathering = _for_gathering(_TILINGS[1])
-    return [*_TILINGS, mixed, decodes, stretched, gathering, _LATENT, _PAIRED_LATENT, *fp8, *invariant]
+    others_stretched = [replace(each, stretches=True) for each in (gathering, _TILINGS[4], fp8[0])]
+    plain = [*_TILINGS, mixed, decodes, stretched, gathering, _LATENT, _PAIRED_LATENT, *fp8]
+    return [*plain, *others_stretched, *invariant]
