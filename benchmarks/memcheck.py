@@ -45,7 +45,7 @@ LARGE = [
     ),
     # So few rows are merged by teams of lanes.
     Case(problem=Problem(**CACHE, heads=8, kv_heads=1, head_dim=128, seq_q=3, page_size=16)),
-    # These are cut into stretches, with handovers in batch-invariant mode.
+    # These are cut into stretches. In batch-invariant mode the first and the last have handovers.
     Case(problem=Problem(**GQA, batch=5, seq_q=40, seq_k=9000, k_lens=(9000,) * 5, dtype="bf16", page_size=16)),
     *(
         Case(problem=Problem(**CACHE, **GQA | own, seq_q=20))

@@ -110,6 +110,11 @@ class Request:
         return self.group * (1 if self.packed else self.seq_q)
 
     @property
+    def most_seen_keys(self) -> int:
+        """The most keys that a sequence's queries can see together."""
+        return min(self.seq_k, self.left + self.seq_q)
+
+    @property
     def empty(self) -> bool:
         """Whether there is no query or no key, and so nothing to launch."""
         return 0 in (self.batch, self.heads, self.seq_q, self.seq_k)

@@ -69,7 +69,7 @@ def prepare(r: Request, gpu: GpuSpec) -> Launch:
     variant, rows, num_splits = choose_variant(r, gpu), r.least_rows, r.options.num_splits
     tiles, tile_rows = r.kv_heads * -(-rows // variant.tile_rows), min(rows, variant.tile_rows)
     wanted = variant.resident * gpu.multiprocessors
-    keys = min(r.seq_k, r.left + r.seq_q)
+    keys = r.most_seen_keys
 
     # One block merges a tile's parts, so past this many it reads more of them than of keys.
     worthwhile = math.isqrt(keys // tile_rows)

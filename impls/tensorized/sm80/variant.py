@@ -75,8 +75,10 @@ class PortableVariant(ForwardFeatures):
         variant, cache = self.for_request(request), request.cache or CacheLayout()
         starts_at_zero, paged = not (variant.left_window or cache.left_padded), cache.page_size > 0
         block_in_page = paged and starts_at_zero and cache.page_size % self.block_keys == 0
-        variant = replace(variant, by_token=request.packed and request.cache is not None)
-        return replace(variant, architecture=gpu.architecture, paged=paged, block_in_page=block_in_page)
+        by_token = request.packed and request.cache is not None
+        return replace(
+            variant, architecture=gpu.architecture, paged=paged, block_in_page=block_in_page, by_token=by_token
+        )
 
 
 _TILINGS = (

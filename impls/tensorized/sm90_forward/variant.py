@@ -119,13 +119,13 @@ def _fit_registers(variant: ForwardVariant) -> ForwardVariant:
     if variant.ones_panel and variant.dropout:
         return replace(variant, ones_panel=False, k_stages=3, early_exps=16)
     has_vector_sum = variant.write_lse or variant.checks_by_sum or not variant.row_sum
+    if variant.ones_panel and has_vector_sum:
+        variant = replace(variant, q_register_steps=4, early_exps=32)
+    elif has_vector_sum:
+        variant = replace(variant, early_exps=0)  # Here they gain nothing.
     if variant.softcap:
         # Its tanh is work enough to overlap the product with V, and needs more registers than three warpgroups have.
         variant = replace(variant, early_exps=0, warpgroups=min(variant.warpgroups, 2))
-    if variant.ones_panel and has_vector_sum:
-        return replace(variant, q_register_steps=4, early_exps=0 if variant.softcap else 32)
-    if has_vector_sum:
-        variant = replace(variant, early_exps=0)  # Here they gain nothing.
     crowded = variant.dim >= 192 and (variant.softcap or variant.alibi)
     return replace(variant, q_register_steps=0) if crowded else variant
 

@@ -212,7 +212,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_DIMS tensorized
   }
   finish_block(p, shared.schedule, warp);
   // A block must outlive the other's arrivals at its barriers. It can't arrive before the merge, which needs the
-  // scheduler: under compute-sanitizer an arrival waits until all other warps have arrived or exited.
+  // scheduler: that hangs under compute-sanitizer, where an arrival seems to wait for the other warps.
   cluster_arrive();
   cluster_wait();
 }

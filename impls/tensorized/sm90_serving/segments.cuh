@@ -60,7 +60,7 @@ struct Segments {
     const int least = wave_tiles < 4 * cluster_count() && keys >= 3000 ? 2 : 1;
     if (wave_tiles) wave_count = least;
     count = max(min(parts_for_whole_waves(last_wave), by_length), least), summed = true;
-    // Very long parts are hard to balance too, even where they fill the GPU. Doubled segments can still make those parts.
+    // Very long segments are hard to balance too. With twice as many, runs of two still make the parts that fill the GPU.
     NO_UNROLL while (!wave_tiles && keys > 5000 * count && 2 * count <= MOST_SEGMENTS) count *= 2;
   }
 };

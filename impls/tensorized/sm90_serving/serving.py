@@ -41,16 +41,16 @@ def _only_here(r: Request, cache: CacheLayout) -> str | None:
 
 def _suits_decode_kernel(r: Request, cache: CacheLayout, gpu: GpuSpec) -> bool:
     """The decode kernel starts sooner, but balances its blocks coarsely, and merges a tile's parts in one of them."""
-    tiles, keys = r.batch * r.kv_heads, min(r.seq_k, r.left + r.seq_q)
-    most_mib = 2 * (r.head_dim + r.value_dim) * tiles * keys / 2**20
     if r.least_rows > SHORT_ROWS or not decode.serves(r, gpu):
         return False
+    tiles = r.batch * r.kv_heads
+    most_mib = 2 * (r.head_dim + r.value_dim) * tiles * r.most_seen_keys / 2**20
     if max(r.head_dim, r.value_dim) > 128:
         return most_mib <= 16
     # A short window leaves little to balance, and makes ragged blocks, which the serving kernel loads slowly.
     if r.left <= 1024 or (r.batch <= 16 and tiles <= 32):
         return True
-    # If the tiles fill one wave, equal lengths need no balancing, and it reads large pages the fastest.
+    # Tiles of equal length that fill one wave need no balancing, and over large pages the decode kernel then wins.
     if 0.95 <= tiles / gpu.multiprocessors <= 1 and cache.page_size % 128 == 0:
         return True
     return most_mib <= 256 and (tiles <= 2 * gpu.multiprocessors or not _by_tma(r))
