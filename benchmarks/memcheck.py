@@ -43,6 +43,8 @@ LARGE = [
         Case(problem=Problem(**CACHE, **GQA, seq_q=max(own), q_lens=own, page_size=16))
         for own in ((1,) * 4, (0, 0, 1, 3))
     ),
+    # So few tiles have their rows halved. The last tile's second half has none.
+    *(Case(problem=Problem(**CACHE, heads=4, kv_heads=1, head_dim=128, seq_q=queries)) for queries in (25, 33, 130)),
     # So few rows are merged by teams of lanes.
     Case(problem=Problem(**CACHE, heads=8, kv_heads=1, head_dim=128, seq_q=3, page_size=16)),
     # These are cut into stretches. In batch-invariant mode the first and the last have handovers.

@@ -63,6 +63,13 @@ class Batch:
     def attend(self, **options):
         return attention(self.q, self.k, self.v, **self.arguments, return_lse=True, **options)
 
+    def attend_unpacked(self, **options):
+        """Like attend(), without cu_seqlens_q. Every sequence must have as many queries."""
+        places = {name: each for name, each in self.arguments.items() if name != "cu_seqlens_q"}
+        q = self.q.unflatten(0, (len(self.lengths), -1))
+        out, lse = attention(q, self.k, self.v, **places, return_lse=True, **options)
+        return out.flatten(0, 1), lse.transpose(0, 1).flatten(1)
+
     def alone(self, i, copies=1, **options):
         """The outputs and LSEs of an unpacked batch of `copies` copies of sequence i."""
         own = {name: each[[i] * copies] for name, each in self.arguments.items() if name != "cu_seqlens_q"}

@@ -76,6 +76,18 @@ def test_a_small_chunk_over_a_long_context_gets_the_same_bits_in_a_batch(chunk):
     batch.assert_invariant([0], (1, 2, 5), causal=True)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"dim": 64}, {"dim": 256}, {"page_size": 1}, {"fp8": True}], ids=["128", "64", "256", "1", "fp8"]
+)
+@pytest.mark.parametrize("keys", [60, 700, 5000])
+def test_tiles_whose_rows_are_halved_in_a_small_batch_get_the_same_bits(keys, options):
+    # With three heads in a group, these are odd and even tiles, and last tiles whose second half has one row or none.
+    for queries in (22, 23, 42, 43, 64, 65, 150):
+        batch = Batch([(queries, keys), (queries, keys + 77), (queries, 0)], heads=6, **options)
+        batch.check(causal=True)
+        batch.assert_invariant([0, 1], (1, 40), causal=True)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_drawn_batches_give_each_sequence_its_own_bits(seed):
     source = random.Random(seed)

@@ -12,7 +12,7 @@ from tensorized.serving_batches import DECODES, LATENT, MIXED, PAIRED, Batch
 
 from attnbench.cases.case import Case, InputRecipe
 from attnbench.cases.problem import Problem
-from attnbench.impls.tensorized import attention, flash_attn_varlen_func, flash_attn_with_kvcache
+from attnbench.impls.tensorized import flash_attn_varlen_func, flash_attn_with_kvcache
 
 pytestmark = pytest.mark.hopper
 both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
@@ -66,9 +66,7 @@ def test_a_few_rows_with_many_parts_beside_rows_with_few(queries, options):
 def test_many_unpacked_decodes_with_a_long_one_near_the_end(count):
     lengths = [(1, 9000 if place == count - 3 else 7 * place % 600) for place in range(count)]
     batch = Batch(lengths)
-    places = {name: batch.arguments[name] for name in ("cache_seqlens", "block_table")}
-    out, lse = attention(batch.q[:, None], batch.k, batch.v, **places, return_lse=True)
-    batch.assert_right((out[:, 0], lse[..., 0].T))
+    batch.assert_right(batch.attend_unpacked())
 
 
 @pytest.mark.parametrize("count", [3, 40, 300])
@@ -117,6 +115,12 @@ def test_pages_behind_the_window_may_hold_nan():
         for cache in (batch.k, batch.v):
             cache.flatten(0, 1)[slots[: keys - queries - 100]] = torch.nan
     assert torch.equal(batch.attend(window_size=(100, 0))[0], expected)
+
+
+@pytest.mark.parametrize("cap", [1e-3, 1.5, 50.0, 1e30])
+@pytest.mark.parametrize("options", [{}, {"fp8": True}, LATENT], ids=["bf16", "fp8", "latent"])
+def test_softcap_with_sinks_over_split_keys(options, cap):
+    Batch(MIXED, **options).check(causal=True, softcap=cap, sinks=torch.linspace(-3, 12, 8, device="cuda"))
 
 
 def test_softcap_alibi_sinks_and_any_scale():
@@ -193,10 +197,8 @@ def test_splitting_latent_rows_adds_little_to_the_rounding_error():
 @pytest.mark.parametrize(("heads", "queries"), [(64, 2), (16, 8), (1, 384)])
 def test_latent_queries_of_one_length_whose_tiles_span_several_queries(heads, queries):
     batch = Batch([(queries, keys) for keys in (3000, 33, 0, 700)], 64, heads, **LATENT)
-    places = {name: batch.arguments[name] for name in ("cache_seqlens", "block_table")}
     options = {"window_size": (1000, 0), "softcap": 3.0}
-    out, lse = attention(batch.q.unflatten(0, (4, -1)), batch.k, batch.v, **places, **options, return_lse=True)
-    batch.assert_right((out.flatten(0, 1), lse.transpose(0, 1).flatten(1)), **options)
+    batch.assert_right(batch.attend_unpacked(**options), **options)
 
 
 def test_latent_attention_needs_v_inside_k():

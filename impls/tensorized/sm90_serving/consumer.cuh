@@ -10,7 +10,7 @@ static_assert(!SHORT_TILES || (!FP8_CACHE && KEY_WARPS == CONSUMER_WARPS));
 DEVICE bool is_short(const Tile& tile) { return SHORT_TILES && (!TALL_TILES || uniform(tile.split_rows) <= SHORT_ROWS); }
 
 struct Consumer {
-  using Stack = SegmentStack<Q_ALL_IN_REGISTERS ? KEY_PANELS + STACK_PANELS : 0>;
+  using Stack = SegmentStack<INVARIANT && Q_ALL_IN_REGISTERS ? KEY_PANELS + STACK_PANELS : 0>;
 
   const Params& p;
   Storage& shared;
@@ -44,7 +44,8 @@ struct Consumer {
     // A consumer that sat out the last tile is far ahead of the rings, and would misread their phases.
     work.synchronize();
     work.attend(shared, k_ring, v_ring);
-    work.write_results<VALUE_PANELS * KV_PANEL_BYTES / sizeof(WarpSlots)>(reinterpret_cast<WarpSlots*>(shared.v[v_ring.stage()]));
+    static_assert(!SHORT_TILES || 8 * sizeof(WarpOutputs) <= VALUE_PANELS * KV_PANEL_BYTES);
+    work.write_results<8>(reinterpret_cast<WarpOutputs*>(shared.v[v_ring.stage()]), reinterpret_cast<RowSums*>(shared.near_sums));
     release_after_loads(v_ring);
   }
 

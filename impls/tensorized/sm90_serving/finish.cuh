@@ -10,13 +10,22 @@ DEVICE SplitRow split_row_at(const Params& p, int index, int rows, bool real) {
   return real && index < rows ? p.split_rows[index] : SplitRow{{}, 0, !real};
 }
 
-// A consumer's place in the merge. If a few rows have many parts, each warp is cut into teams that take the same
-// columns of different parts, so that all parts are loaded at once.
-struct MergeThread {
-  u32 log_teams, number, count;  // the last two are over the whole launch, and count one team of each warp
+// If a few rows have many parts, each warp is cut into teams that take the same columns of different parts, so that
+// all parts are loaded at once. The order of the additions then depends on the batch.
+constexpr bool TEAMS = !INVARIANT;
 
-  DEVICE MergeThread(int warp, u32 log_teams)
-      : log_teams(log_teams), number((warp * gridDim.x + blockIdx.x) * team_size() + lane() % team_size()), count(CONSUMER_WARPS * gridDim.x * team_size()) {}
+// The launch's consumers, counting only one team of each warp.
+DEVICE u32 merge_threads(u32 team_size) { return CONSUMER_WARPS * gridDim.x * team_size; }
+
+// Whether all rows are merged at once, if each thread takes QUADS groups of four columns.
+template <int QUADS>
+DEVICE bool rows_fit(int rows, u32 team_size = 32) { return rows <= merge_threads(team_size) / MergedRow<QUADS>::ROW_THREADS; }
+
+// A consumer's place in the merge.
+struct MergeThread {
+  u32 log_teams, number;  // it is numbered among merge_threads()
+
+  DEVICE MergeThread(int warp, u32 log_teams) : log_teams(log_teams), number((warp * gridDim.x + blockIdx.x) * team_size() + lane() % team_size()) {}
 
   DEVICE u32 team_size() const { return 32 >> log_teams; }
   DEVICE int team() const { return lane() >> 5 - log_teams; }
@@ -37,8 +46,8 @@ DEVICE void sum_in_teams(const Params& p, MergedRow<QUADS>& merged, const float4
 template <int QUADS, int BATCH, int RUN = BATCH>
 DEVICE void merge_rows(const Params& p, int rows, MergeThread thread, int index, SplitRow next, bool real) {
   constexpr int ROW_THREADS = MergedRow<QUADS>::ROW_THREADS;
-  constexpr bool TEAMS = !INVARIANT && QUADS <= 2;
-  const int step = thread.count / ROW_THREADS;
+  constexpr bool IN_TEAMS = TEAMS && QUADS <= 2;
+  const int step = merge_threads(thread.team_size()) / ROW_THREADS;
   if (index >= step) return;
   NO_UNROLL while (index < rows) {
     const SplitRow split = next;
@@ -47,21 +56,20 @@ DEVICE void merge_rows(const Params& p, int rows, MergeThread thread, int index,
     MergedRow<QUADS> merged{int(thread.number % ROW_THREADS)};
     const float4* slots = slot_at(p, split.first_slot);
     if constexpr (PAIRWISE) merged.template sum_runs<BATCH, RUN>(p, slots, split.parts);
-    else if constexpr (TEAMS) sum_in_teams<BATCH>(p, merged, slots, split.parts, thread);
+    else if constexpr (IN_TEAMS) sum_in_teams<BATCH>(p, merged, slots, split.parts, thread);
     else merged.template sum_in_order<BATCH>(p, slots, split.parts);
-    merged.write_result(p, split.row, split.v_descale, real && !(TEAMS && thread.team()));
+    merged.write_result(p, split.row, split.v_descale, real && !(IN_TEAMS && thread.team()));
   }
 }
 
 // As many teams as the parts need, and as there are threads for.
 template <int QUADS, int BATCH>
 DEVICE u32 choose_log_teams(int rows, int most_parts) {
-  constexpr int ROW_THREADS = MergedRow<QUADS>::ROW_THREADS;
   u32 chosen = 0;
   UNROLL for (int log_teams = 1; log_teams <= 3; ++log_teams) {
     const int team_size = 32 >> log_teams;
-    const bool fits = ROW_THREADS % team_size == 0 && rows <= CONSUMER_WARPS * gridDim.x * team_size / ROW_THREADS;
-    if (!INVARIANT && fits && most_parts > BATCH << log_teams - 1) chosen = log_teams;
+    const bool fits = MergedRow<QUADS>::ROW_THREADS % team_size == 0 && rows_fit<QUADS>(rows, team_size);
+    if (fits && most_parts > BATCH << log_teams - 1) chosen = log_teams;
   }
   return chosen;
 }
@@ -100,14 +108,12 @@ DEVICE void finish_block(const Params& p, Schedule& schedule, int warp) {
   const int rows = schedule.all_split_rows;
   if (!rows) return;
   meet<RESULTS_WRITTEN>();
-  const u32 threads = 32 * CONSUMER_WARPS * gridDim.x;
   // Few rows usually have many parts each, and many rows have few, so threads share them out in three ways. That for
   // many rows adds pairwise only up to six parts. The medium way pays only in the short calls that stretches are for.
   constexpr int QUADS = TALL_TILES ? 2 : 1, FEW_PARTS = FP16_SLOTS ? 3 : 2;
-  const auto fit = [&](int quads) { return rows <= quads * threads / (VALUE_DIM / 4); };
-  const bool few_rows = fit(4) || (PAIRWISE && schedule.most_parts > 6);
-  const bool medium_rows = STRETCHES && !INVARIANT && !LATENT && few_rows && !fit(2);
-  const MergeThread thread(warp, choose_log_teams<QUADS, 16 / QUADS>(rows, schedule.most_parts));
+  const bool few_rows = rows_fit<4>(rows) || (PAIRWISE && schedule.most_parts > 6);
+  const bool medium_rows = STRETCHES && !INVARIANT && !LATENT && few_rows && !rows_fit<2>(rows);
+  const MergeThread thread(warp, TEAMS ? choose_log_teams<QUADS, 16 / QUADS>(rows, schedule.most_parts) : 0);
   const int index = thread.number * (medium_rows ? 4 : few_rows ? QUADS : 8) / (VALUE_DIM / 4);
   // The rows are mostly listed long before their parts end, so a thread's first one can be read during the wait.
   bool has_row = u32(load_acquire(merge_progress(p))) == rows;

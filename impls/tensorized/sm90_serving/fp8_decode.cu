@@ -12,7 +12,8 @@ struct Storage {
   char k[RAW_STAGES][(DIM + 127) / 128][ShortTile::PANEL_BYTES];
   char v[RAW_STAGES][(VALUE_DIM + 127) / 128][ShortTile::PANEL_BYTES];
   char q[DIM / PANEL_COLUMNS][TILE_ROWS * ROW_BYTES];
-  WarpSlots slots[TILE_ROWS];
+  WarpOutputs outputs[TILE_ROWS];
+  RowSums sums[KEY_WARPS * TILE_ROWS];
   Schedule schedule;
   RingBarriers<1> q_ring;
   RingBarriers<RAW_STAGES> k_ring, v_ring;
@@ -32,7 +33,7 @@ DEVICE void consume(const Params& p, Storage& shared, int warp) {
     work.take_queries(shared.q, q_ring);
     work.attend(shared, k_ring, v_ring);
     release_after_loads(v_ring);
-    work.write_results<TILE_ROWS>(shared.slots);
+    work.write_results<TILE_ROWS>(shared.outputs, shared.sums);
   });
   finish_block(p, shared.schedule, warp);
 }
@@ -41,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) tensorized_fp8_decode(c
   extern __shared__ __align__(1024) char memory[];
   Storage& shared = *reinterpret_cast<Storage*>(memory);
   const int warp = uniform(threadIdx.x / 32);
-  start_block(p, shared, shared.slots, THREADS / 32 - 1);
+  start_block(p, shared, shared.outputs, THREADS / 32 - 1);
 
   if (warp == CONSUMER_WARPS) {
     Scheduler{p, shared.schedule}.run();

@@ -41,7 +41,8 @@ DEVICE u32 place_part(Tile& tile, const Params& p, const SequencePlan& plan, Ite
 
 // Tiles are numbered by sections of heads whose keys and values fit in L2, and within a section from the last rows
 // to the first, which under a causal mask is longest first. The last section takes the remaining heads too.
-// A crowded plan takes one head at a time. Returns the tile's number in a plan that is not crowded.
+// A crowded plan takes one head at a time, but may leave the last wave's tiles in their places.
+// Returns the tile's number in a plan that is not crowded.
 DEVICE u32 place_rows(Tile& tile, const Params& p, const SequencePlan& plan, Item item, u32 number) {
   const Sequence& s = plan.sequence;
   const u32 row_tiles = s.row_tiles(p), heads = p.kv_heads;
@@ -55,8 +56,13 @@ DEVICE u32 place_rows(Tile& tile, const Params& p, const SequencePlan& plan, Ite
     const u32 section = clamp(u32(p.section_keys) / max(s.end_key - s.first_key, 1), 1, heads);
     const u32 place = number / row_tiles, first_head = min(place / section, heads / section - 1) * section;
     const u32 width = heads - first_head < 2 * section ? heads - first_head : section, in_section = number - first_head * row_tiles;
-    from_last = plan.crowded ? number - place * row_tiles : in_section / width;
-    tile.kv_head = plan.crowded ? place : first_head + in_section - from_last * width;
+    // Only the last wave's tiles have enough segments for so many parts, so they must be the late ones.
+    const bool keeps_last_wave = INVARIANT && GUIDED && plan.wave_tiles && plan.late_parts > plan.wave_segments;
+    // So many of each head's row tiles are taken one head at a time.
+    const u32 by_head = !plan.crowded ? 0 : keeps_last_wave ? min(small_quotient(max(plan.wave_tiles - int(first_head * row_tiles), 0), width), row_tiles) : row_tiles;
+    const bool is_by_head = in_section < by_head * width;
+    const u32 outer = in_section / (is_by_head ? by_head : width), inner = in_section - outer * (is_by_head ? by_head : width);
+    from_last = is_by_head ? inner : outer, tile.kv_head = first_head + (is_by_head ? outer : inner);
     number = first_head * (row_tiles - 1) + from_last * width + tile.kv_head;
   }
   tile.first_row = (row_tiles - 1 - from_last) * TILE_ROWS;
@@ -132,22 +138,35 @@ DEVICE void place_keys(Tile& tile, const Params& p, const SequencePlan& plan, u3
   tile.end_key = count ? s.end_key : 0;
 }
 
+// Narrows the tile to one half of its rows, over the same keys. In a sequence's last tile, the second may have none.
+DEVICE void place_half(Tile& tile, bool second) {
+  const int skipped = second ? tile.split_rows / 2 : 0;
+  tile.split_rows = (tile.split_rows + second) / 2;
+  tile.first_row += skipped, tile.rows = clamp(tile.rows - skipped, 0, tile.split_rows);
+  tile.first_slot += skipped * tile.parts, tile.first_split_row += skipped;
+}
+
 // Describes the item's tile for the first of `parts`.
 DEVICE void describe(Tile& tile, const Params& p, const SequencePlan& plan, int queue, Item item, const ItemParts& parts) {
   const int batch = plan.batch;
   const Sequence& s = plan.sequence;
   tile.batch = batch, tile.start_q = s.start_q, tile.diagonal = s.diagonal();
-  const u32 number = place_part(tile, p, plan, item, parts.from.part);
+  const bool halved = HALVES && plan.halved;
+  // The two halves of a part are neighbouring items.
+  const u32 index = parts.from.part, half = (item.width ? item.sibling : index) % 2;
+  item.sibling >>= halved;
+  const u32 number = place_part(tile, p, plan, item, index >> (halved && !item.width));
   place_keys(tile, p, plan, place_rows(tile, p, plan, item, number), item, parts);
+  if (halved) place_half(tile, half);
 
   // Tiles that read the same keys at the same time all take both consumers. One with fewer rows would otherwise get so
   // far ahead that the keys came from HBM twice.
   const bool in_stretch = item.width > 1;
   const bool in_step = (in_stretch && s.row_tiles(p) > 1) || (s.row_tiles(p) == 2 && s.end_key - s.first_key > 2048);
-  if constexpr (TALL_TILES && !LATENT) tile.paired = tile.rows > 64 || in_step;
+  if constexpr (TALL_TILES && !LATENT) tile.paired = tile.rows > 64 || (in_step && !halved);
   // Such tiles still drift apart, and then keys that leave L2 first are gone too soon. That is only worth the risk where
   // it keeps handovers in L2. Latent tiles keep closer together.
-  tile.streams = queue || plan.crowded || (LATENT ? in_stretch || s.row_tiles(p) <= 4 : HANDOVERS && plan.stretch);
+  tile.streams = (queue && !halved) || plan.crowded || (LATENT ? in_stretch || s.row_tiles(p) <= 4 : HANDOVERS && plan.stretch);
   if constexpr (DESCALED) {
     const auto descale = [&](const float* factors) { return factors ? factors[i64(batch) * p.kv_heads + tile.kv_head] : 1; };
     tile.scale = p.scale * descale(p.k_descale), tile.v_descale = descale(p.v_descale);

@@ -38,7 +38,16 @@ struct MergedRow {
   float4 output[QUADS];
   RowSums sums;
 
-  // Sums up to BATCH consecutive slots pairwise, as segments.cuh describes. They are loaded together.
+  // Sums the first `count` of these pairwise, as segments.cuh describes.
+  template <int BATCH>
+  DEVICE void sum_pairwise(const Params& p, MergedRow (&parts)[BATCH], int count = BATCH) {
+    UNROLL for (int step = 1; step < BATCH; step *= 2)
+      UNROLL for (int i = 0; i + step < BATCH; i += 2 * step)
+        if (i + step < count) parts[i].add(p, parts[i + step]);
+    *this = parts[0];
+  }
+
+  // Sums up to BATCH consecutive slots pairwise. They are loaded together.
   template <int BATCH>
   DEVICE void sum_batch(const Params& p, const float4* slot, int count) {
     MergedRow parts[BATCH];
@@ -46,10 +55,7 @@ struct MergedRow {
       SlotShare<QUADS> share;
       share.load(slot + min(i, count - 1) * SLOT_QUADS, quad), parts[i] = widened(share);
     }
-    UNROLL for (int step = 1; step < BATCH; step *= 2)
-      UNROLL for (int i = 0; i + step < BATCH; i += 2 * step)
-        if (i + step < count) parts[i].add(p, parts[i + step]);
-    *this = parts[0];
+    sum_pairwise(p, parts, count);
   }
 
   // Sums each RUN of slots pairwise, and adds the runs one after the other. Up to three runs, that is pairwise too.

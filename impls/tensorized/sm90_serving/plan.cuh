@@ -104,14 +104,16 @@ struct QueuePlace {
 template <class Sum>
 DEVICE void split_guided(SequencePlan& plan, const Params& p, const Costs& costs, const Segments& segments, QueuePlace place, Sum count_before) {
   const Sequence& s = plan.sequence;
-  const u32 blocks = place.blocks, work_after = place.work - place.work_before - u32(ceilf(costs.all_tiles));
+  // Every tile can have this many parts.
+  const int any_tile = segments.wave_tiles ? segments.wave_count : segments.count;
+  if constexpr (HALVES) plan.halved = halves_pay(costs, any_tile, ratio(place.blocks * (costs.all_tiles + 1), float(costs.tiles) * place.work));
+  const u32 blocks = max(place.blocks >> plan.halved, 1), work_after = place.work - place.work_before - u32(ceilf(costs.all_tiles));
   // It is better to finish a little late than to pay for a split. But a decode slows down when the chunks end and all
   // blocks want HBM, and it is cheap to split.
   const float slack = place.mixed && costs.tile_rows <= SHORT_ROWS ? 0.5f : 1;
   const float deadline = ratio(1.03f * place.work, blocks) * slack + 2 * costs.part();
   plan.early_parts = limit_parts(ceilf(ratio(costs.longest_tile, deadline)), costs.longest_tile, 1.5f + costs.part());
-  // Every tile can have this many parts. The deadline comes first, so the parts are rounded up.
-  const int any_tile = segments.wave_tiles ? segments.wave_count : segments.count;
+  // The deadline comes first, so the parts are rounded up.
   if constexpr (INVARIANT) plan.early_parts = parts_of_runs(any_tile, 2 * plan.early_parts - 1);
   const float item = ratio(costs.longest_tile, plan.early_parts);
   const u32 wanted = costs.tiles * plan.early_parts, before = count_before(wanted);
@@ -123,8 +125,7 @@ DEVICE void split_guided(SequencePlan& plan, const Params& p, const Costs& costs
   plan.early_tiles = max(in_known_waves, wanted / blocks * blocks) / plan.early_parts;
 
   const int late_row_tile = max(s.row_tiles(p) - 1 - plan.early_tiles / p.kv_heads, 0);
-  // A crowded plan takes the tiles in another order, so its late ones are not the last wave's.
-  const int late_segments = plan.early_tiles >= segments.wave_tiles && !plan.crowded ? segments.count : any_tile;
+  const int late_segments = plan.early_tiles >= segments.wave_tiles ? segments.count : any_tile;
   plan.late_parts = late_parts(costs, late_segments, costs.tiles - plan.early_tiles, costs.tile(p, s, late_row_tile), work_after, blocks);
 }
 
@@ -224,14 +225,14 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
     plan.first_slot = u32(first_slots), plan.first_split_row = first_slots >> 32;
     // Sequences for which no slots are left stay whole.
     if (!INVARIANT && u32(end_slots) > p.slot_count) plan.early_parts = plan.late_parts = plan.items = 1, parts = 0;
-    if (parts) atomicMax(&schedule.all_split_rows, int(end_slots >> 32)), atomicAdd(&schedule.all_parts, CLUSTER * parts);
+    if (parts) atomicMax(&schedule.all_split_rows, int(end_slots >> 32)), atomicAdd(&schedule.all_parts, CLUSTER * parts << plan.halved);
     if (parts) atomicMax(&schedule.most_parts, max(int(plan.early_parts), int(plan.late_parts)));
 
     u64 end_items;
     if (width) {
       end_items = in_queue(queue, last_stretch + 1);
     } else {
-      plan.items = plan.early_tiles * plan.early_parts + (costs.tiles - plan.early_tiles) * plan.late_parts;
+      plan.items = plan.early_tiles * plan.early_parts + (costs.tiles - plan.early_tiles) * plan.late_parts << plan.halved;
       end_items = items.add(in_queue(queue, plan.items), scratch.warp_sums[2]) + in_queue(queue, plan.items);
     }
     plan.end_item[0] = of_queue(0, end_items), plan.end_item[1] = of_queue(1, end_items);

@@ -21,6 +21,9 @@ constexpr bool PAIRWISE = INVARIANT && !LATENT;
 // Whether one block may start a part and another resume it.
 constexpr bool HANDOVERS = STRETCHES && INVARIANT;
 
+// Whether the plan may give the halves of a tile's rows to two blocks.
+constexpr bool HALVES = TALL_TILES && WARPGROUPS == 2;
+
 // Every launch waits for the plan, so its divisions must be quick. Unlike __fdividef, this ignores denormals.
 DEVICE float ratio(float dividend, float divisor) { return dividend * reciprocal(divisor); }
 

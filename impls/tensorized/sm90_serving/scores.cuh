@@ -6,7 +6,10 @@
 
 static_assert(SCALED_EARLY || !DESCALED, "a descale may be zero or negative, and differs between tiles");
 
-DEVICE float softmax_scale(const Params& p) { return SCALED_EARLY ? 1 : p.scale; }
+// With nothing to add after the tanh, the exponential's multiply-add applies the cap.
+constexpr bool CAPPED_LATE = SOFTCAP && !ALIBI;
+
+DEVICE float softmax_scale(const Params& p) { return CAPPED_LATE ? p.cap : SCALED_EARLY ? 1 : p.scale; }
 
 struct ScoreSteps {
   const Params& p;
@@ -25,7 +28,7 @@ struct ScoreSteps {
 
   template <int N>
   DEVICE void modify(float (&scores)[N], int key) const {
-    if constexpr (SCALED_EARLY) scale_and_cap(scores, DESCALED ? tile.scale : p.scale, p.cap);
+    if constexpr (SCALED_EARLY) scale_and_cap(scores, DESCALED ? tile.scale : p.scale, CAPPED_LATE ? 1 : p.cap);
     if constexpr (ALIBI) {
       UNROLL for (int half = 0; half < 2; ++half) {
         const int index = first_index + thread_row(half);

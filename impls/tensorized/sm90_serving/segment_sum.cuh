@@ -18,7 +18,7 @@ static_assert(1 << STACK_LEVELS == MOST_SEGMENTS);
 template <int PANELS>
 struct SegmentStack {
   static constexpr int PANEL_QUADS = 4 * PANELS, NEAR_QUADS = PANEL_QUADS + 8 * ONES_PANEL;
-  static_assert(NEAR_QUADS <= OUTPUT_QUADS && (!ONES_PANEL || V_STAGES * BLOCK_KEYS == STACK_THREADS));
+  static_assert(NEAR_QUADS <= OUTPUT_QUADS && (!PANELS || !ONES_PANEL || V_STAGES * BLOCK_KEYS == STACK_THREADS));
 
   const Params& p;
   const HandoverRole role;

@@ -35,8 +35,17 @@ struct Segments {
     const u32 last_wave = max(tiles - wave_tiles, 1);
     if constexpr (LATENT) count = count_latent(rows, keys, last_wave);
     else if (TALL_TILES && rows > SHORT_ROWS) cut_tall(p, s, last_wave);
-    else count = (keys + LEAST_SEGMENT_KEYS / 2) / LEAST_SEGMENT_KEYS;
+    else count = count_short(rows * p.kv_heads, keys);
     count = clamp(count, 1, p.most_segments), wave_count = min(wave_count, count);
+  }
+
+  // A part's fixed cost grows with its rows, and counts twice as much beside the quicker reads of an FP8 cache.
+  // So a sequence with more work, which fills the GPU sooner too, gets segments of up to twice the least length.
+  static DEVICE int count_short(u32 all_rows, u32 keys) {
+    const u32 counted_keys = min(keys, 2 * LEAST_SEGMENT_KEYS * MOST_SEGMENTS);
+    const u32 extra = counted_keys * min(all_rows, 4096) / (FP8_CACHE ? 256 : 512);
+    const u32 length = LEAST_SEGMENT_KEYS + min(extra, LEAST_SEGMENT_KEYS);
+    return small_quotient(counted_keys + length / 2, length);
   }
 
   // More rows fill the GPU with fewer segments, and cost more to merge. serving.py reserves slots by the same limits.
@@ -51,9 +60,11 @@ struct Segments {
   DEVICE void cut_tall(const Params& p, const Sequence& s, u32 last_wave) {
     // The tiles in between have at most two blocks less, so every segment has several.
     const u32 row_tiles = s.row_tiles(p), keys = BLOCK_KEYS * min(s.blocks(p, 0).count, s.blocks(p, row_tiles - 1).count);
+    // Speculation comes in batches, so the more tiles a sequence has, the fewer cuts it needs. A chunk often comes alone.
+    const u32 length = s.seq_q <= STRETCH_QUERIES ? clamp(190 * last_wave, 1100, 2200) : 1500;
     // A cut costs little if the tile has half of the rows, or if only a last wave makes it.
     // Otherwise segments are longer where there are many, since more of their sums then go through L2.
-    const u32 most = wave_tiles || s.rows(p) <= 64 ? keys / LEAST_SEGMENT_KEYS : max(min(keys / 1500, 4), keys / 1800);
+    const u32 most = wave_tiles || s.rows(p) <= 64 ? keys / LEAST_SEGMENT_KEYS : max(min(keys / length, 4), keys / (length + 300));
     // A power of two can be shared out evenly in the most ways.
     const u32 by_length = 1u << 31 - __clz(max(most, 1));
     // A few waves of long tiles are hard to balance against other sequences, unless they can be halved.

@@ -13,6 +13,7 @@ struct alignas(16) SequencePlan {
   int first_slot, first_split_row;
   float first_cut, stretch;  // in blocks of keys: where its second stretch starts, and how far apart the later ones do
   bool crowded;              // whether many blocks stream decodes through L2, so that keys don't stay there
+  bool halved;               // whether each part is two items, with half of the tile's rows each
   unsigned char wave_segments, segments;  // as in Segments, if parts are runs of them; or else 1
   int wave_tiles;
 
@@ -78,3 +79,15 @@ static_assert(sizeof(Workload) % 32 == 16);
 
 // A part must have enough keys to be worth its fixed cost.
 DEVICE int limit_parts(float parts, float tile, float shortest) { return fmaxf(fminf(fminf(parts, ratio(tile, shortest)), 128), 1); }
+
+// Whether to give the halves of each tile's rows to two blocks, if there are `blocks` blocks for each tile.
+// A half has one consumer to itself, and takes 0.8 of the time. But it needs no merge and changes no bits, so it pays
+// where a tile has too few keys, or segments, for all of its blocks.
+DEVICE bool halves_pay(const Costs& costs, int segments, float blocks) {
+  if (!HALVES || costs.tile_rows <= 64 || blocks < 2) return false;
+  const auto time = [&](float most) {
+    const int parts = parts_of_runs(segments, limit_parts(most, costs.longest_tile, 1.5f + costs.part()));
+    return ratio(costs.longest_tile, parts) + (parts > 1 ? 4 : 0);
+  };
+  return 0.8f * time(blocks / 2) < time(blocks);
+}

@@ -9,9 +9,12 @@
 
 constexpr int KEY_WARPS = BLOCK_KEYS / 16;
 
-// One row's slots in shared memory. The padding puts neighbouring rows in different banks.
-struct WarpSlots {
-  float4 of[KEY_WARPS][SLOT_QUADS], padding[2];
+// The warps' results for one row, in shared memory. Those of eight rows fill a stage of values exactly, so there is no
+// room for padding. A swizzle puts neighbouring rows in different banks instead.
+struct WarpOutputs {
+  float4 of[KEY_WARPS][VALUE_DIM / 4];
+
+  static DEVICE u32 swizzle(u32 row) { return row % 2 * 4 + (row & 2); }
 };
 
 // An e4m3 cache is widened in registers. ldmatrix moves pairs of bytes, so a thread then gets four neighbouring columns
@@ -74,26 +77,27 @@ struct ShortTile {
     }
   }
 
-  // `slots` has room for ROWS rows. It is written only when all warps have come here.
+  // Both arrays have room for ROWS rows, which is 8 or 16. They are written only when all warps have come here.
   template <int ROWS>
-  DEVICE void write_results(WarpSlots* slots) {
+  DEVICE void write_results(WarpOutputs* outputs, RowSums* warp_sums) {
     const int rows = uniform(tile.rows);
-    float4 sums[2];
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const RowSums own = row_sums_of(softmax, half, row_sums[2 * half]);
-      sums[half] = {own.row_max, own.total, own.exact_total};
-    }
+    RowSums sums[2];
+    UNROLL for (int half = 0; half < 2; ++half) sums[half] = row_sums_of(softmax, half, row_sums[2 * half]);
 
     NO_UNROLL for (int first = 0; first < rows; first += ROWS) {
       const u32 count = min(rows - first, ROWS);
       synchronize();
       UNROLL for (int half = 0; half < 2; ++half)
-        if (const u32 row = thread_row(half) - first; row < count) fill_slot(slots[row].of[warp], half, sums[half]);
+        if (const u32 row = thread_row(half) - first; row < count) {
+          store_output(outputs[row].of[warp], half, WarpOutputs::swizzle(row));
+          warp_sums[warp * ROWS + row] = sums[half];
+        }
       synchronize();
       NO_UNROLL for (u32 task = 32 * warp + lane(); task < count * (VALUE_DIM / 4); task += 32 * KEY_WARPS) {
-        const int row = task / (VALUE_DIM / 4);
-        MergedRow<1> merged{int(task % (VALUE_DIM / 4))};
-        merged.sum_batch<KEY_WARPS>(p, slots[row].of[0], KEY_WARPS);
+        const int row = task / (VALUE_DIM / 4), quad = task % (VALUE_DIM / 4);
+        MergedRow<1> parts[KEY_WARPS], merged;
+        UNROLL for (int i = 0; i < KEY_WARPS; ++i) parts[i] = {quad, {outputs[row].of[i][quad ^ WarpOutputs::swizzle(row)]}, warp_sums[i * ROWS + row]};
+        merged.sum_pairwise(p, parts);
         if (tile.parts == 1) merged.write_result(p, tile.row(p, first + row), tile.v_descale);
         else merged.write_slot(slot_at(p, tile.slot_of(first + row)));
       }
@@ -141,13 +145,14 @@ struct ShortTile {
     }
   }
 
-  DEVICE void fill_slot(float4* slot, int half, float4 sums) const {
-    slot[SUMS_QUAD] = sums;
+  DEVICE void store_output(float4* quads, int half, u32 swizzle) const {
     UNROLL for (int step = 0; step < VALUE_DIM / 16; ++step) {
       const float *first = output[step][0] + 2 * half, *second = output[step][1] + 2 * half;
-      float2* pairs = reinterpret_cast<float2*>(slot + 4 * step) + lane() % 4;
-      if constexpr (FP8_CACHE) slot[4 * step + lane() % 4] = {first[0], second[0], first[1], second[1]};
-      else pairs[0] = {first[0], first[1]}, pairs[4] = {second[0], second[1]};
+      // The swizzle stays within eight quads, so the steps share a few addresses.
+      float4* eight = quads + step / 2 * 8;
+      const auto pair = [&](int quad) -> float2& { return reinterpret_cast<float2*>(eight + (quad ^ swizzle))[lane() % 4]; };
+      if constexpr (FP8_CACHE) eight[step % 2 * 4 + lane() % 4 ^ swizzle] = {first[0], second[0], first[1], second[1]};
+      else pair(step % 2 * 4) = {first[0], first[1]}, pair(step % 2 * 4 + 2) = {second[0], second[1]};
     }
   }
 };

@@ -28,9 +28,9 @@ DEVICE int equal_parts(const Costs& costs, const Segments& segments, int most) {
 
 // What the choice of stretches depends on, over some of the batch's sequences. Times are rounded up.
 struct alignas(16) BatchShape {
-  static constexpr int UNSUITED = 31;
+  static constexpr int WHOLE = 0, UNSUITED = 31;
 
-  u32 heights;              // a bit for each number of row tiles that occurs, or else bit UNSUITED
+  u32 heights;              // a bit for each number of row tiles that occurs, or else bit UNSUITED; bit WHOLE unless halves pay
   u32 parts, longest_part;  // if each sequence is split into equal parts
   u32 longest_segment;
 
@@ -38,12 +38,12 @@ struct alignas(16) BatchShape {
     const Sequence& s = load.sequence;
     const Segments& segments = load.segments;
     const Costs& costs = load.costs;
-    const u32 parts = equal_parts(costs, segments, max(small_quotient(cluster_count(), p.batch * costs.tiles), 1));
+    const u32 blocks = small_quotient(cluster_count(), p.batch * costs.tiles), parts = equal_parts(costs, segments, max(blocks, 1));
     const float segment = INVARIANT ? ratio(costs.longest_tile, segments.count) : 0;
     const float part = INVARIANT ? segment * run_length(segments.count, parts) : ratio(costs.longest_tile, parts);
     // The parts of a short tile cost so little that the queues balance them better.
     const bool suits = s.seq_q <= STRETCH_QUERIES && (LATENT || costs.tile_rows > SHORT_ROWS);
-    return {1u << (suits ? min(s.row_tiles(p), UNSUITED) : UNSUITED), parts, u32(ceilf(part)), u32(ceilf(segment))};
+    return {1u << (suits ? min(s.row_tiles(p), UNSUITED) : UNSUITED) | !halves_pay(costs, segments.count, blocks) << WHOLE, parts, u32(ceilf(part)), u32(ceilf(segment))};
   }
 
   DEVICE void add(const BatchShape& other) {
@@ -61,6 +61,7 @@ struct alignas(16) BatchShape {
 struct Stretches {
   u32 width = 0;     // how many tiles each sequence has; 0 if the batch is better off in the queues
   u32 per_sequence = 0;  // how many stretches each sequence has to itself; 0 if they are laid end to end
+  bool halved = false;   // as in SequencePlan; the width then counts halves
   u32 count;
   float length;  // the time that a block takes for its stretch
 
@@ -68,8 +69,12 @@ struct Stretches {
     if constexpr (!STRETCHES) return;
     BatchShape shape = of_warps[0];
     UNROLL for (int warp = 1; warp < 4; ++warp) shape.add(of_warps[warp]);
-    const u32 height = __ffs(shape.heights) - 1, tiles = height * p.kv_heads;
-    if (__popc(shape.heights) != 1 || height == BatchShape::UNSUITED) return;
+    const u32 heights = shape.heights & ~(1 << BatchShape::WHOLE), height = __ffs(heights) - 1, tiles = height * p.kv_heads;
+    if (__popc(heights) != 1 || height == BatchShape::UNSUITED) return;
+    if ((halved = HALVES && heights == shape.heights)) {
+      width = 2 * tiles, per_sequence = small_quotient(cluster_count(), width * p.batch);
+      return;
+    }
     count = small_quotient(cluster_count(), tiles);
     if (count < 2) return;
     // The blocks that are left over stay idle, which must not cost more than the queues' splits would.
@@ -99,6 +104,7 @@ struct Stretches {
   // These two return the sequence's last stretch.
   DEVICE u32 split_equally(SequencePlan& plan, const Costs& costs, const Segments& segments) const {
     plan.split_all(plan.items = equal_parts(costs, segments, per_sequence));
+    plan.halved = halved;
     return plan.batch * per_sequence + plan.items - 1;
   }
 

@@ -120,8 +120,8 @@ class ServingVariant(ForwardFeatures):
         cache_rows = self.block_keys * (self.k_stages * key_panels + self.v_stages * value_panels + raw_panels)
         ones_rows = self.block_keys * self.v_stages if self.ones_panel else 16
         rows = self.tile_rows * (key_panels + self.stack_panels) + cache_rows + ones_rows
-        near_sums = 16 * self.tile_rows if self.invariant and 16 * self.q_register_steps == self.dim else 0
-        return 128 * rows + near_sums + _SCHEDULE_BYTES
+        has_near_sums = self.short_tiles or (self.invariant and 16 * self.q_register_steps == self.dim)
+        return 128 * rows + 16 * self.tile_rows * has_near_sums + _SCHEDULE_BYTES
 
     def _own_macros(self) -> dict[str, int]:
         # A block starts with 168 registers for each of three warpgroups, or 128 for each of four.
