@@ -56,9 +56,9 @@ DEVICE u32 place_rows(Tile& tile, const Params& p, const SequencePlan& plan, Ite
     const u32 section = clamp(u32(p.section_keys) / max(s.end_key - s.first_key, 1), 1, heads);
     const u32 place = number / row_tiles, first_head = min(place / section, heads / section - 1) * section;
     const u32 width = heads - first_head < 2 * section ? heads - first_head : section, in_section = number - first_head * row_tiles;
-    // Only the last wave's tiles have enough segments for so many parts, so they must be the late ones.
+    // If only the last wave's tiles have enough segments for late_parts parts, they must stay last in the order.
     const bool keeps_last_wave = INVARIANT && GUIDED && plan.wave_tiles && plan.late_parts > plan.wave_segments;
-    // So many of each head's row tiles are taken one head at a time.
+    // This many of each head's row tiles are taken one head at a time, and the rest across the section's heads.
     const u32 by_head = !plan.crowded ? 0 : keeps_last_wave ? min(small_quotient(max(plan.wave_tiles - int(first_head * row_tiles), 0), width), row_tiles) : row_tiles;
     const bool is_by_head = in_section < by_head * width;
     const u32 outer = in_section / (is_by_head ? by_head : width), inner = in_section - outer * (is_by_head ? by_head : width);
