@@ -62,6 +62,15 @@ def test_decodes_go_to_the_serving_kernel_if_there_may_be_much_to_balance(batch,
     assert [launch.name for launch in launches] == [f"tensorized_{kernel}"] * 2
 
 
+@pytest.mark.parametrize(
+    ("batch", "keys", "key_warps"), [(16, 512, 8), (64, 512, 4), (64, 4096, 8), (33, 4096, 8), (17, 4096, 4)]
+)
+def test_decodes_in_several_waves_take_wide_blocks_only_if_long_and_full(batch, keys, key_warps, launches):
+    q, k = (torch.empty(batch, *sizes, 128, dtype=torch.bfloat16) for sizes in ((1, 32), (keys, 8)))
+    attention(q, k, k)
+    assert [launch.variant.key_warps for launch in launches] == [key_warps]
+
+
 @pytest.mark.parametrize(("page_size", "kernel"), [(256, "decode"), (16, "serving")])
 def test_one_full_wave_of_decodes_over_large_pages_stays_on_the_decode_kernel(page_size, kernel, launches):
     q, k, _ = inputs(16, 1, page_size, 32, 8, dim=128, device="cpu")

@@ -16,6 +16,7 @@ MOST_QUERIES = 16
 """Calls with more queries go to a kernel that is built for arithmetic."""
 
 _LEAST_SPLIT_KEYS = 128  # as in splits.cuh
+_LONG_TILE_KEYS = 4096
 _MOST_BALANCED_SEQUENCES = 512
 """Every block reads all lengths to balance them, which takes too long for more sequences."""
 
@@ -43,6 +44,18 @@ def serves(request: Request, gpu: GpuSpec) -> bool:
     return request.seq_q <= MOST_QUERIES and not request.options.dropout_p
 
 
+def _suits_wide_blocks(request: Request, gpu: GpuSpec) -> bool:
+    """One wide block for each multiprocessor reads as fast as two narrow ones, and leaves half as many parts to merge.
+
+    In several waves, two narrow blocks hide each other's start and end. That matters little if all tiles are long,
+    which the host knows only without a cache, and if the last wave has enough blocks to keep the memory busy.
+    """
+    tiles = request.batch * request.kv_heads
+    is_long = request.cache is None and request.most_seen_keys >= _LONG_TILE_KEYS
+    idle_in_last_wave = -tiles % gpu.multiprocessors
+    return tiles <= gpu.multiprocessors or (is_long and 2 * idle_in_last_wave <= gpu.multiprocessors)
+
+
 def choose_variant(request: Request, gpu: GpuSpec) -> DecodeVariant:
     dim, rows = 64 * -(-max(request.head_dim, request.value_dim) // 64), request.least_rows
     row_warps = 1 if rows <= 16 else 2 if rows <= 32 else 4
@@ -54,11 +67,8 @@ def choose_variant(request: Request, gpu: GpuSpec) -> DecodeVariant:
         q_in_registers=dim <= 128,
         lazy_rescale=False,
     )
-    # One wide block for each multiprocessor reads as fast as two narrow ones, and leaves half as many parts to merge.
-    # But where blocks come in several waves, two narrow ones hide each other's start and end.
     wide = replace(tiling, key_warps=8, block_keys=128, stages=2)
-    is_one_wave = request.batch * request.kv_heads <= gpu.multiprocessors
-    if dim == 128 and row_warps == 1 and is_one_wave and wide.blocks_that_fit(gpu):
+    if dim == 128 and row_warps == 1 and _suits_wide_blocks(request, gpu) and wide.blocks_that_fit(gpu):
         return wide.specialise(request, gpu)
     deepest_first = (replace(tiling, stages=stages) for stages in (3, 2, 1))
     tiling = next(tiling for tiling in deepest_first if tiling.blocks_that_fit(gpu))
