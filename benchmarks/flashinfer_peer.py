@@ -153,6 +153,7 @@ def prepare(
     q, k, v, *, path, layout, cache_seqlens, block_table, causal, cu_seqlens_q=None, max_seqlen_q=None, **descales
 ):
     require((path.func is latent) == (k.shape[-1] == 576), "MLA has a wrapper of its own")
+    require(all(name.endswith("descale") for name in descales), "these paths pass it no window or softcap")
     require(all(each.unique().numel() == 1 for each in descales.values()), "it takes one descale for a whole cache")
     scales = {name.replace("descale", "scale"): each.max().item() for name, each in descales.items()}
     k_lens, out = cache_seqlens.cpu(), q.new_empty(*q.shape[:-1], v.shape[-1])

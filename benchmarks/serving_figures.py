@@ -1,6 +1,6 @@
 """tensorized against its peers on the batches that a server sends. docs/serving.md quotes these.
 
-    nox -s benchmark -- serving_figures main others small drawn wide
+    nox -s benchmark -- serving_figures main others small drawn features wide
 
 All kernels of a row take turns under the harness's timer, after their results have been compared with tensorized's.
 A peer is timed at each of its settings, and the best counts. Its schedule is made outside the timed call.
@@ -13,7 +13,7 @@ from importlib import import_module
 
 import flashinfer_peer
 import torch
-from serving_shapes import MAIN, OTHERS, SMALL, arguments_of, drawn, wide
+from serving_shapes import MAIN, OTHERS, SMALL, arguments_of, drawn, wide, with_features
 from turns import median_microseconds
 
 from attnbench.impls.fa4 import fa4
@@ -24,10 +24,10 @@ ROUNDS, QUEUE_MS = 7, 0.5
 OURS, INVARIANT = "tensorized", "invariant"
 
 
-def fa3(q, k, v, *, cache_seqlens, block_table, settings, cu_seqlens_q=None, max_seqlen_q=None, causal, **descales):
-    if descales:
+def fa3(q, k, v, *, cache_seqlens, block_table, settings, max_seqlen_q=None, softcap=0.0, **options):
+    if "k_descale" in options:
         raise NotImplementedError("it takes no FP8 cache beside a 16-bit Q")
-    package, shared = import_module("flash_attn_interface"), {"cu_seqlens_q": cu_seqlens_q, "causal": causal} | settings
+    package, shared = import_module("flash_attn_interface"), options | settings
     if k.shape[-1] == 576:
         # It takes latent attention as two products: the rotary part of q with that of k, and `qv` with v.
         q, k, rest = q[..., 512:], k[..., 512:], {"qv": q[..., :512]}
@@ -36,9 +36,14 @@ def fa3(q, k, v, *, cache_seqlens, block_table, settings, cu_seqlens_q=None, max
     seq_q, seq_k = max_seqlen_q or q.shape[1], k.shape[1] * block_table.shape[1]
     sizes = (len(cache_seqlens), seq_q, seq_k, q.shape[-2], k.shape[-2], q.shape[-1])
     schedule = package.get_scheduler_metadata(
-        *sizes, cache_seqlens, q.dtype, v.shape[-1], page_size=k.shape[1], **shared
+        *sizes, cache_seqlens, q.dtype, v.shape[-1], page_size=k.shape[1], has_softcap=softcap > 0, **shared
     )
-    rest |= {"cache_seqlens": cache_seqlens, "page_table": block_table, "max_seqlen_q": max_seqlen_q}
+    rest |= {
+        "cache_seqlens": cache_seqlens,
+        "page_table": block_table,
+        "max_seqlen_q": max_seqlen_q,
+        "softcap": softcap,
+    }
     return partial(package.flash_attn_with_kvcache, q, k, v, scheduler_metadata=schedule, **shared, **rest)
 
 
@@ -100,7 +105,14 @@ def report(rows):
 
 
 # Tune on other seeds than these, so that their shapes stay a fair test.
-FIGURES = {"main": MAIN, "others": OTHERS, "small": SMALL, "drawn": drawn(seed=107), "wide": wide(seed=107)}
+FIGURES = {
+    "main": MAIN,
+    "others": OTHERS,
+    "small": SMALL,
+    "drawn": drawn(seed=107),
+    "features": with_features(seed=120),
+    "wide": wide(seed=120),
+}
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name())

@@ -18,6 +18,9 @@ class Shape:
     kv_heads: int = 8
     dim: int = 128
     fp8: bool = False
+    window: int = 0
+    """How many keys a query sees, if not all earlier ones."""
+    softcap: float = 0.0
     packed: bool = False
     """Whether the queries are packed even if every sequence has as many."""
 
@@ -89,6 +92,25 @@ def drawn(seed, each=5):
     return titled((kind, draw_one()) for kind, draw_one in kinds.items() for _ in range(each))
 
 
+def with_features(seed, each=3):
+    """drawn()'s shapes again, with each of the features that MAIN lacks. MLA takes only the pages of 1."""
+    features = {
+        "pages of 1": {"page_size": 1},
+        "packed": {"packed": True},
+        "window of 1k": {"window": 1024},
+        "window of 4k": {"window": 4096},
+        "softcap 50": {"softcap": 50.0},
+        "dim 64": {"dim": 64},
+        "dim 256": {"dim": 256},
+    }
+    return {
+        f"{feature}: {title}": replace(shape, **changes)
+        for feature, changes in features.items()
+        for title, shape in drawn(seed, each).items()
+        if shape.dim == 128 or "page_size" in changes
+    }
+
+
 def wide(seed, each=40):
     """Shapes far from MAIN's too: from one short sequence to hundreds of long ones, over few or many KV heads."""
     source = random.Random(seed)
@@ -143,6 +165,10 @@ def arguments_of(shape):
     else:
         places["cu_seqlens_q"] = torch.tensor([0, *itertools.accumulate(q_lens)])
         options["max_seqlen_q"] = max(q_lens)
+    if shape.window:
+        options["window_size"] = (shape.window - 1, 0)
+    if shape.softcap:
+        options["softcap"] = shape.softcap
     cache = partial(draw, sum(counts), shape.page_size, shape.kv_heads, shape.dim)
     k = cache(seed=1)
     v = k[..., :512] if shape.dim == 576 else cache(seed=2)

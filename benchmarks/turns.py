@@ -1,6 +1,6 @@
 """The timing loop that the scripts for the kernels' figures share."""
 
-import itertools
+import random
 import statistics
 
 import torch
@@ -18,7 +18,10 @@ def median_microseconds(calls, rounds, queue_ms):
     for `queue_ms`.
     """
     timer, samples = timer_for(torch.device("cuda", 0)), {key: [] for key in calls}
-    for _, (key, call) in itertools.product(range(rounds), calls.items()):
+    # A call's place in the round can change its time by a microsecond, so each round has another order.
+    source = random.Random(0)
+    turns = [turn for _ in range(rounds) for turn in source.sample(list(calls.items()), len(calls))]
+    for key, call in turns:
         for held_ms in (queue_ms, *LONGER_QUEUES_MS):
             sample = timer.time(lambda: None, call, held_ms)
             timer.rest(sample.ms)
