@@ -45,6 +45,9 @@ LARGE = [
     ),
     # So few tiles have their rows halved. The last tile's second half has none.
     *(Case(problem=Problem(**CACHE, heads=4, kv_heads=1, head_dim=128, seq_q=queries)) for queries in (25, 33, 130)),
+    # These are gathered row by row, and the last is a chunk that is split to fit one wave.
+    *(Case(problem=Problem(**CACHE, **LATENT | {"page_size": size}, heads=128, seq_q=1)) for size in (1, 3)),
+    Case(problem=Problem(**CACHE, heads=4, kv_heads=1, head_dim=128, seq_q=200, page_size=3)),
     # So few rows are merged by teams of lanes.
     Case(problem=Problem(**CACHE, heads=8, kv_heads=1, head_dim=128, seq_q=3, page_size=16)),
     # These are cut into stretches. In batch-invariant mode the first and the last have handovers.

@@ -105,6 +105,25 @@ def test_stretches_are_chosen_only_where_one_pass_plans_the_whole_batch(launches
     assert [launch.variant.stretches for launch in launches] == [True, False]
 
 
+@pytest.mark.parametrize(("tokens", "stretches"), [(127, True), (8 * 32, True), (8 * 32 + 1, False), (8 * 129, False)])
+def test_packed_queries_are_stretched_if_the_sequences_may_all_have_the_same_few(tokens, stretches, launches):
+    q, k, v = inputs(8, tokens, 64, 32, 8, dim=128, device="cpu")
+    offsets = torch.zeros(9, dtype=torch.int32)
+    attention(q[0], k, v, cu_seqlens_q=offsets, cache_seqlens=offsets[1:])
+    assert [launch.variant.stretches for launch in launches] == [stretches]
+
+
+@pytest.mark.parametrize(
+    ("page_size", "gap", "indexing"),
+    [(1, 0, (512, 1, 0)), (1, 8, (528, 1, 0)), (3, 0, (512, 3, 1)), (3, 8, (16, 97, 32))],
+)
+def test_gathered_rows_are_counted_in_the_largest_unit_that_reaches_them_all(page_size, gap, indexing, launches):
+    q, table = torch.zeros(1, 40, 8, 128, dtype=torch.bfloat16), torch.zeros(1, 9, dtype=torch.int32)
+    k = q.new_zeros(9, page_size * 256 + gap)[:, : page_size * 256].unflatten(1, (page_size, 2, 128))
+    attention(q, k, k, cache_seqlens=table[:, 0], block_table=table)
+    assert [(own.unit, own.page, own.row) for own in (each.params.k_indexing for each in launches)] == [indexing]
+
+
 @pytest.mark.parametrize(("kv_heads", "cluster"), [(1, 2), (2, 1)])
 def test_invariant_latent_queries_share_a_cluster_only_over_one_kv_head(kv_heads, cluster, launches):
     q, k, _ = inputs(3, 2, 64, 64 * kv_heads, kv_heads, dim=576, device="cpu")

@@ -43,6 +43,24 @@ def test_the_bits_do_not_depend_on_how_far_the_batch_has_keys_split(options):
     Batch(SPECULATION, **options).assert_invariant(range(len(SPECULATION)), COPIES, causal=True)
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+def test_the_bits_do_not_depend_on_the_size_of_the_pages(dim):
+    paged, results = Batch(MIXED + SPECULATION[1:], 16, dim=dim), []
+    for page_size in (16, 1, 3):
+        batch = Batch(paged.lengths, page_size, dim=dim)
+        for own, source in ((batch.k, paged.k), (batch.v, paged.v)):
+            own.flatten(0, 1)[torch.cat(batch.slots)] = source.flatten(0, 1)[torch.cat(paged.slots)]
+        results.append(batch.attend(causal=True, batch_invariant=True)[0])
+    assert all(torch.equal(each, results[0]) for each in results[1:])
+
+
+@pytest.mark.parametrize("cap", [6.0, 50.0])
+def test_capped_segments_and_handovers_change_no_bit(cap):
+    # Under the lower cap, some blocks of scores take the short way through tanh and others the long one.
+    for batch in (Batch(SPECULATION[1:]), batch_of_the_same_tiles("two tiles", seed=0)):
+        batch.assert_invariant(range(3), (1, 20), causal=True, softcap=cap)
+
+
 @pytest.mark.parametrize("scale", [None, 30.0, 1e25])
 def test_segments_with_far_apart_maxima_sinks_and_a_window(scale):
     batch, sinks = Batch(SPECULATION[1:]), torch.linspace(-3, 12, 8, device="cuda")
@@ -104,6 +122,7 @@ SAME_TILES = {
     "half a tile": ((5, 16), {}),
     "one tile": ((17, 32), {"heads": 32, "kv_heads": 8}),
     "two tiles": ((19, 36), {"heads": 28, "kv_heads": 4}),
+    "two tiles, pages of 1": ((19, 36), {"heads": 28, "kv_heads": 4, "page_size": 1}),
     "four tiles, dim 64": ((97, 128), {"dim": 64, "dtype": torch.float16}),
     "latent, few rows": ((1, 3), LATENT | {"heads": 8}),
     "latent": ((1, 1), LATENT | {"heads": 40}),
@@ -183,13 +202,14 @@ def test_outputs_without_an_lse_get_the_same_bits_in_any_batch():
 
 
 @both_dtypes
-def test_unsplit_rows_get_the_same_bits_in_any_chunking(dtype):
+@pytest.mark.parametrize("softcap", [0.0, 50.0])
+def test_unsplit_rows_get_the_same_bits_in_any_chunking(softcap, dtype):
     batch = Batch([(700, 700)], dtype=dtype)
-    # Sharp scores make some rows raise their maxima while their neighbours don't.
+    # Sharp scores make some rows raise their maxima while their neighbours don't, or come near the cap.
     q, table = 8 * batch.q[None], batch.arguments["block_table"]
 
     def in_chunks(*ends):
-        options = {"block_table": table, "causal": True, "num_splits": 1}
+        options = {"block_table": table, "causal": True, "num_splits": 1, "softcap": softcap}
         chunks = itertools.pairwise((0, *ends))
         return torch.cat(
             [flash_attn_with_kvcache(q[:, a:b], batch.k, batch.v, cache_seqlens=b, **options) for a, b in chunks], 1

@@ -30,6 +30,49 @@ def test_every_tiling(dim, value_dim):
     Batch(MIXED, dim=dim, value_dim=value_dim).check(causal=True)
 
 
+@pytest.mark.parametrize("page_size", [1, 3])
+@pytest.mark.parametrize(
+    "options",
+    [{"dim": 24}, {"dim": 96}, {"dim": 192, "value_dim": 128}, {"dim": 256}, {"fp8": True}, {"fp8": True, "dim": 48}],
+    ids=str,
+)
+def test_every_tiling_gathers_pages_that_do_not_suit_tma(options, page_size):
+    batch = Batch(MIXED, page_size, **options)
+    batch.check(causal=True)
+    batch.check(window_size=(300, 0))
+
+
+def with_page_stride(cache, stride):
+    spread = cache.new_empty(stride * (len(cache) - 1) + cache.stride(0))
+    return spread.as_strided(cache.shape, (stride, *cache.stride()[1:])).copy_(cache)
+
+
+@pytest.mark.parametrize("page_size", [1, 5])
+def test_gathered_pages_may_lie_any_distance_apart(page_size):
+    batch = Batch(MIXED, page_size)
+    expected, _ = batch.attend(causal=True)
+    batch.k, batch.v = (with_page_stride(x, x.stride(0) + gap) for x, gap in ((batch.k, 8), (batch.v, 1024)))
+    assert torch.equal(batch.attend(causal=True)[0], expected)
+
+
+def test_gathered_pages_whose_distance_does_not_fit_in_32_bits():
+    q, k, v = draw(1, 40, 8, 128), draw(2, 1, 2, 128, seed=1), draw(2, 1, 2, 128, seed=2)
+    table = torch.arange(300, device="cuda").int()[None] % 3 // 2
+    out = flash_attn_with_kvcache(q, k, with_page_stride(v, 2**31), block_table=table, causal=True)
+    right, _, size = exact(q, k[table, 0], v[table, 0], causal=True)
+    assert ((out - right).abs() <= 1.5 * torch.finfo(q.dtype).eps * size).all()
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_chunks_with_fewer_tiles_than_the_gpu_has_blocks(seed):
+    source = random.Random(seed)
+    sizes = [source.randint(130, 700) for _ in range(source.randint(1, 4))]
+    chunks = [(size, source.choice([size, size // 3, size + int(2 ** source.uniform(6, 15))])) for size in sizes]
+    lengths = chunks + [(1, source.randrange(900)) for _ in range(source.choice([0, 5, 60, 140]))]
+    source.shuffle(lengths)
+    Batch(lengths, heads=source.choice([2, 6])).check(window_size=source.choice([(-1, 0), (-1, -1), (1000, 0)]))
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(3, 3), (7, 1), (48, 3), (130, 1)])
 def test_any_group(heads, kv_heads):
     Batch(MIXED, heads=heads, kv_heads=kv_heads).check(causal=True)
@@ -121,6 +164,11 @@ def test_pages_behind_the_window_may_hold_nan():
 @pytest.mark.parametrize("options", [{}, {"fp8": True}, LATENT], ids=["bf16", "fp8", "latent"])
 def test_softcap_with_sinks_over_split_keys(options, cap):
     Batch(MIXED, **options).check(causal=True, softcap=cap, sinks=torch.linspace(-3, 12, 8, device="cuda"))
+
+
+@pytest.mark.parametrize("scale", [0.05, 0.0, -0.05])
+def test_a_cap_far_above_the_scores_keeps_the_mask_under_any_scale(scale):
+    Batch(MIXED).check(window_size=(700, 0), softcap=30.0, softmax_scale=scale)
 
 
 def test_softcap_alibi_sinks_and_any_scale():
@@ -260,8 +308,9 @@ def test_seqused_k_shortens_packed_keys():
         assert ((out[rows] - right).abs() <= 1.5 * torch.finfo(q.dtype).eps * size).all()
 
 
-def test_wild_offsets_lengths_and_tables_stay_inside_the_tensors():
-    batch = Batch([(40, 300)] * 4)
+@pytest.mark.parametrize("page_size", [1, 3, 16])
+def test_wild_offsets_lengths_and_tables_stay_inside_the_tensors(page_size):
+    batch = Batch([(40, 300)] * 4, page_size)
     batch.k, batch.v = batch.k.nan_to_num(0), batch.v.nan_to_num(0)
     batch.arguments["cu_seqlens_q"] = integers([-(2**31), 2**31 - 1, -5, 100, 7], batch.q)
     batch.arguments["cache_seqlens"] = integers([2**31 - 1, -(2**31), 300, 5], batch.q)

@@ -45,7 +45,7 @@ struct Consumer {
     work.synchronize();
     work.attend(shared, k_ring, v_ring);
     static_assert(!SHORT_TILES || 8 * sizeof(WarpOutputs) <= VALUE_PANELS * KV_PANEL_BYTES);
-    work.write_results<8>(reinterpret_cast<WarpOutputs*>(shared.v[v_ring.stage()]), reinterpret_cast<RowSums*>(shared.near_sums));
+    work.write_results<8>(reinterpret_cast<WarpOutputs*>(shared.v[v_ring.stage()]), shared.row_sums);
     release_after_loads(v_ring);
   }
 
@@ -54,14 +54,14 @@ struct Consumer {
   DEVICE void attend(const Tile& tile) {
     const ScoreSteps steps{p, tile, 16 * warp};
     const HandoverRole role = tile.own_role();
-    Stack stack{p, role, shared.q[warp / 4][0], shared.v[warp / 4][VALUE_PANELS * ONES_PANEL], shared.near_sums};
+    Stack stack{p, role, shared.q[warp / 4][0], shared.v[warp / 4][VALUE_PANELS * ONES_PANEL], shared.row_sums};
     start_tile(tile, role);
 
     RowSums sums[2];
     NO_UNROLL for (BlockCursor block(tile, role);; block.advance()) {
       wgmma_wait<1>(scores);
-      const bool is_ordinary = prepare_scores(steps, block);
-      if (!is_ordinary || !take_ordinary_block(block)) {
+      const bool defers_cap = steps.can_defer_cap(scores), is_ordinary = prepare_scores(steps, block, defers_cap);
+      if (!is_ordinary || !take_ordinary_block(steps, block, defers_cap)) {
         if (!is_ordinary) release(k_ring), finish_values(!block.is_first);
         Softmax<SCORES> ending = softmax;
         settle_weights(block.starts_segment);
@@ -155,17 +155,18 @@ struct Consumer {
   }
 
   // Returns whether the block is ordinary: one that can try the old row maxima. Such blocks mostly meet one branch here.
-  DEVICE bool prepare_scores(const ScoreSteps& steps, const BlockCursor& block) {
-    steps.modify(scores, block.key);
+  // A block that starts a segment has no old maxima, but goes the ordinary way if that is where the cap is applied.
+  DEVICE bool prepare_scores(const ScoreSteps& steps, const BlockCursor& block, bool defers_cap) {
+    if (__builtin_expect(!defers_cap, !CAPPED_LATE)) steps.modify(scores, block.key);
     const bool frees_queries = !Q_ALL_IN_REGISTERS && block.is_final();
     if (__builtin_expect(!(steps.needs_mask<SCORES>(block.key) | block.starts_segment | frees_queries), 1)) return true;
     if (frees_queries) q_ring.release();
     steps.mask(scores, block.key);
-    return !block.starts_segment;
+    return CAPPED_LATE || !block.starts_segment;
   }
 
   // Returns whether that is all: the weights did not overflow, and no segment ends.
-  DEVICE bool take_ordinary_block(const BlockCursor& block) {
+  DEVICE bool take_ordinary_block(const ScoreSteps& steps, const BlockCursor& block, bool defers_cap) {
     release(k_ring);
     // The product with V still reads the last weights, so the first new ones wait in other registers.
     u32 early[EARLY_EXPS ? EARLY_EXPS / 2 : 1];
@@ -179,10 +180,13 @@ struct Consumer {
       fence_registers(early);
       if (__builtin_expect(__any_sync(ALL_LANES, never), 0)) v_ring.stop_reordering();
     }
-    finish_values(!HANDOVERS || !block.is_first);
+    finish_values(!(HANDOVERS || CAPPED_LATE) || !block.is_first);
     UNROLL for (int i = 0; i < EARLY_EXPS / 2; ++i) weights[i] = copied(early[i]);
-    softmax.exp_block<EARLY_EXPS, SCORES>(scores, weights);
-    if (__builtin_expect(softmax.overflowed() | block.ends_segment(), 0)) return false;
+    static_assert(!SOFTCAP || !EARLY_EXPS);
+    // The exponentials stand in both branches, so that the cap's multiply-adds can run beside them.
+    if (__builtin_expect(defers_cap, 1)) steps.cap_small(scores), softmax.exp_block(scores, weights);
+    else softmax.exp_block<EARLY_EXPS, SCORES>(scores, weights);
+    if (__builtin_expect(softmax.overflowed() | block.ends_segment() | (CAPPED_LATE && block.starts_segment), 0)) return false;
     softmax.accept_block();
     return true;
   }

@@ -39,6 +39,14 @@ DEVICE u32 place_part(Tile& tile, const Params& p, const SequencePlan& plan, Ite
   return late ? plan.early_tiles + number : number;
 }
 
+// How many of each head's row tiles are taken one head at a time. The rest are taken across the section's `heads`.
+DEVICE u32 row_tiles_by_head(const SequencePlan& plan, u32 row_tiles, u32 first_head, u32 heads) {
+  if (!plan.crowded) return 0;
+  // If only the last wave's tiles have enough segments for late_parts parts, they must stay last in the order.
+  const bool keeps_last_wave = INVARIANT && GUIDED && plan.wave_tiles && plan.late_parts > plan.wave_segments;
+  return keeps_last_wave ? min(small_quotient(max(plan.wave_tiles - int(first_head * row_tiles), 0), heads), row_tiles) : row_tiles;
+}
+
 // Tiles are numbered by sections of heads whose keys and values fit in L2, and within a section from the last rows
 // to the first, which under a causal mask is longest first. The last section takes the remaining heads too.
 // A crowded plan takes one head at a time, but may leave the last wave's tiles in their places.
@@ -56,10 +64,7 @@ DEVICE u32 place_rows(Tile& tile, const Params& p, const SequencePlan& plan, Ite
     const u32 section = clamp(u32(p.section_keys) / max(s.end_key - s.first_key, 1), 1, heads);
     const u32 place = number / row_tiles, first_head = min(place / section, heads / section - 1) * section;
     const u32 width = heads - first_head < 2 * section ? heads - first_head : section, in_section = number - first_head * row_tiles;
-    // If only the last wave's tiles have enough segments for late_parts parts, they must stay last in the order.
-    const bool keeps_last_wave = INVARIANT && GUIDED && plan.wave_tiles && plan.late_parts > plan.wave_segments;
-    // This many of each head's row tiles are taken one head at a time, and the rest across the section's heads.
-    const u32 by_head = !plan.crowded ? 0 : keeps_last_wave ? min(small_quotient(max(plan.wave_tiles - int(first_head * row_tiles), 0), width), row_tiles) : row_tiles;
+    const u32 by_head = row_tiles_by_head(plan, row_tiles, first_head, width);
     const bool is_by_head = in_section < by_head * width;
     const u32 outer = in_section / (is_by_head ? by_head : width), inner = in_section - outer * (is_by_head ? by_head : width);
     from_last = is_by_head ? inner : outer, tile.kv_head = first_head + (is_by_head ? outer : inner);

@@ -1,42 +1,10 @@
-// The warps that bring queries, keys and values to shared memory. Each tensor has a warp of its own.
+// The warps that bring queries, keys and values to shared memory. Each tensor has warps of its own.
 //
-// A block of keys or values comes by TMA, one box for each page. Values of which some are not in use, and pages that
-// don't suit TMA, are gathered row by row with cp.async, which writes zeros in place of the unused rows.
+// A block of keys or values comes by TMA, one box for each page, or row by row if the pages don't suit TMA. Values of
+// which some are not in use are always gathered, with zeros in place of the unused rows.
 #pragma once
-#include "common/wgmma.cuh"
-#include "sm80/ampere.cuh"
+#include "sm90_serving/gather.cuh"
 #include "sm90_serving/problem.cuh"
-
-// Copies up to 32 rows into swizzled panels. Lane i gives the address of row i, or null for zeros.
-template <int PANELS>
-DEVICE void gather_rows(u32 to, int panel_bytes, int rows, const char* own_row, int row_bytes) {
-  const int column = lane() % 8 * 16;
-  // Several rows' addresses are exchanged at once, so that their latencies overlap.
-  constexpr int BATCH = PANELS > 2 ? 1 : 4;
-  NO_UNROLL for (int done = 0; done < rows; done += 4 * BATCH) {
-    const int first = done + lane() / 8;
-    const char* from[BATCH];
-    UNROLL for (int i = 0; i < BATCH; ++i)
-      from[i] = reinterpret_cast<const char*>(__shfl_sync(ALL_LANES, reinterpret_cast<u64>(own_row), first + 4 * i));
-    UNROLL for (int i = 0; i < BATCH; ++i) {
-      const u32 row = first + 4 * i, place = to + row * ROW_BYTES + (column ^ row % 8 * 16);
-      UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-        const int at = column + panel * ROW_BYTES;
-        cp_async(place + panel * panel_bytes, from[i] + at, from[i] && at < row_bytes);
-      }
-    }
-  }
-}
-
-// The warp's one arrival on `barrier` takes effect when all of its cp.async copies have landed.
-DEVICE void arrive_after_gathers(u32 barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-  __syncwarp();
-  if (lane() == 0) barrier_arrive(barrier);
-}
-
-// A warp must not exit while its cp.async copies are in flight.
-DEVICE void wait_for_gathers() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // The first part of a split tile tells the merge where its rows' partial results will be.
 DEVICE void list_split_rows(const Params& p, const Tile& tile) {
@@ -53,7 +21,7 @@ DEVICE void load_queries(const Params& p, const Tile& tile, int first_index, cha
                          int rows = PANEL_BYTES / ROW_BYTES) {
   ring.wait_until_empty();
   NO_UNROLL for (int first = 0; first < rows; first += 32) {
-    const int index = first_index + first + (LATENT ? fresh_lane() : lane());
+    const int index = first_index + first + fresh_lane();
     const char* row = index < tile.rows ? p.q + tile.row(p, index).offset(p.q_strides) + SKIPPED * ROW_BYTES : nullptr;
     gather_rows<PANELS - SPARE>(shared_address(to) + first * ROW_BYTES, PANEL_BYTES, min(rows, 32), row, 2 * p.head_dim - SKIPPED * ROW_BYTES);
   }
@@ -83,10 +51,11 @@ struct CacheTensor {
   const char* const& data;
   const Strides& strides;
   const int& dim;
+  const RowIndexing& indexing;
 };
 
-DEVICE CacheTensor keys_of(const Params& p) { return {p.k_map, p.k, p.k_strides, p.head_dim}; }
-DEVICE CacheTensor values_of(const Params& p) { return {p.v_map, p.v, p.v_strides, p.value_dim}; }
+DEVICE CacheTensor keys_of(const Params& p) { return {p.k_map, p.k, p.k_strides, p.head_dim, p.k_indexing}; }
+DEVICE CacheTensor values_of(const Params& p) { return {p.v_map, p.v, p.v_strides, p.value_dim, p.v_indexing}; }
 
 DEVICE const int* table_entry(const Params& p, const Tile& tile, int key) {
   return p.block_table + i64(tile.batch) * p.table_width + p.by_page_size(key);
@@ -123,7 +92,7 @@ DEVICE void for_each_box(const Params& p, const Tile& tile, int key, int own_pag
 // Planning takes several microseconds, in which HBM would be idle. So two other warps bring one head's block of keys
 // and of values to L2. The blocks are spread evenly over a sequence, so that all of its parts gain.
 DEVICE void prefetch_cache(const Params& p, int warp) {
-  if (LATENT || !p.box_rows || warp >= 2) return;
+  if (LATENT || !BY_TMA || warp >= 2) return;
   const bool keys = warp == 0;
   const u32 sequence = small_quotient(blockIdx.x, p.kv_heads), turn = small_quotient(sequence, p.batch);
   const u32 turns = max(small_quotient(gridDim.x, p.batch * p.kv_heads), 1);
@@ -156,64 +125,95 @@ DEVICE void load_by_tma(const Params& p, const Tile& tile, CacheTensor cache, in
 }
 
 // GATHER_WARPS warps share out a block's rows, 32 at a time.
-constexpr int GATHER_STEP = 32 * GATHER_WARPS, GATHER_ROUNDS = (BLOCK_KEYS + GATHER_STEP - 1) / GATHER_STEP;
+constexpr int GATHER_STEP = 32 * GATHER_WARPS, GATHER_ROUNDS = BLOCK_KEYS / GATHER_STEP;
+static_assert(BLOCK_KEYS % GATHER_STEP == 0);
+
+DEVICE int row_bytes_of(CacheTensor cache) { return cache.dim * (FP8_CACHE ? 1 : 2); }
+
+// Gathers whole blocks of a tile, from the last to the first.
+struct BlockGather {
+  const Params& p;
+  const RowIndexing& indexing;
+  const IndexedGather gather;
+  const int* const table;
+  const int warp;
+  // This lane's row in each round. The table is read a block ahead, since the loader has no time to wait for it.
+  u32 indices[GATHER_ROUNDS], next_pages[GATHER_ROUNDS], next_rows[GATHER_ROUNDS];
+
+  DEVICE BlockGather(const Params& p, const Tile& tile, CacheTensor cache, int warp)
+      : p(p), indexing(cache.indexing), gather(cache.data + tile.kv_head * cache.strides.head, indexing.unit, row_bytes_of(cache)),
+        table(table_entry(p, tile, 0)), warp(warp) {
+    if constexpr (!BY_TMA) look_up(tile.last_key);
+  }
+
+  // Keys outside the table stand for its last one.
+  DEVICE void look_up(int key) {
+    UNROLL for (int round = 0; round < GATHER_ROUNDS; ++round) {
+      const u32 own = min(u32(key + GATHER_STEP * round + 32 * warp + IndexedGather::own_row()), p.seq_k - 1u);
+      next_pages[round] = __ldg(indexed(table, UNIT_PAGES ? own : p.by_page_size(own), sizeof(int)));
+      if constexpr (!UNIT_PAGES) next_rows[round] = row_in_page(p, own);
+    }
+  }
+
+  DEVICE void advance_to(int key) {
+    UNROLL for (int round = 0; round < GATHER_ROUNDS; ++round) {
+      const u32 page = min(next_pages[round], p.cache_entries - 1u);
+      indices[round] = UNIT_PAGES ? page : page * indexing.page + next_rows[round] * indexing.row;
+    }
+    look_up(key - BLOCK_KEYS);
+  }
+
+  template <int STAGES, int PANELS>
+  DEVICE void load(u32 to, Ring<STAGES>& ring) const {
+    ring.wait_until_empty();
+    UNROLL for (int round = 0; round < GATHER_ROUNDS; ++round)
+      gather.copy<PANELS>(to + (GATHER_STEP * round + 32 * warp) * ROW_BYTES, BLOCK_KEYS * ROW_BYTES, indices[round]);
+    arrive_after_gathers(ring.full());
+  }
+};
 
 DEVICE bool is_used(const Tile& tile, int key) { return key >= tile.first_key && key < tile.end_key; }
 
-// The unchecked page of this lane's row in each round.
-struct OwnPages {
-  int of[GATHER_ROUNDS];
-};
-
-DEVICE OwnPages look_up_pages(const Params& p, const Tile& tile, int key, int warp) {
-  OwnPages pages;
-  UNROLL for (int round = 0; round < GATHER_ROUNDS; ++round) {
-    const int row = GATHER_STEP * round + 32 * warp + lane();
-    pages.of[round] = row < BLOCK_KEYS && is_used(tile, key + row) ? unchecked_page(p, tile, key + row) : 0;
-  }
-  // With tiny pages, each block has its own lines of the table.
-  if (GATHER_WARPS == 1 && p.block_table && 32 * lane() < BLOCK_KEYS) prefetch_l2(table_entry(p, tile, max(key - 2 * BLOCK_KEYS + 32 * lane(), 0)));
-  return pages;
-}
-
+// It suits any block and any strides.
 template <int STAGES, int PANELS>
-DEVICE void load_by_gather(const Params& p, const Tile& tile, CacheTensor cache, int key, u32 to, Ring<STAGES>& ring, int warp, OwnPages pages) {
+DEVICE void load_used_rows(const Params& p, const Tile& tile, CacheTensor cache, int key, u32 to, Ring<STAGES>& ring, int warp) {
+  key += fresh_lane();
+  int pages[GATHER_ROUNDS];
+  UNROLL for (int round = 0; round < GATHER_ROUNDS; ++round) {
+    const int own = key + GATHER_STEP * round + 32 * warp;
+    pages[round] = is_used(tile, own) ? unchecked_page(p, tile, own) : 0;
+  }
   ring.wait_until_empty();
   NO_UNROLL for (int first = 32 * warp; first < BLOCK_KEYS; first += GATHER_STEP) {
-    const Row row{clamp_page(p, pages.of[0]), row_in_page(p, key + first + lane()), tile.kv_head};
-    const char* from = is_used(tile, key + first + lane()) ? cache.data + row.offset(cache.strides) : nullptr;
-    UNROLL for (int round = 1; round < GATHER_ROUNDS; ++round) pages.of[round - 1] = pages.of[round];
-    gather_rows<PANELS>(to + first * ROW_BYTES, BLOCK_KEYS * ROW_BYTES, BLOCK_KEYS % 32 ? min(BLOCK_KEYS - first, 32) : 32, from, cache.dim * (FP8_CACHE ? 1 : 2));
+    const Row row{clamp_page(p, pages[0]), row_in_page(p, key + first), tile.kv_head};
+    const char* from = is_used(tile, key + first) ? cache.data + row.offset(cache.strides) : nullptr;
+    UNROLL for (int round = 1; round < GATHER_ROUNDS; ++round) pages[round - 1] = pages[round];
+    gather_rows<PANELS>(to + first * ROW_BYTES, BLOCK_KEYS * ROW_BYTES, 32, from, row_bytes_of(cache));
     if constexpr (GATHER_ROUNDS == 1) break;
   }
   arrive_after_gathers(ring.full());
 }
 
-// The warp that `asks` is the first of the keys', and tells the scheduler when to draw the next item.
 // A stage's last SPARE panels are left alone.
 template <int SPARE = 0, int STAGES, int STAGE_PANELS>
 DEVICE void load_cache(const Params& p, Schedule& schedule, CacheTensor cache, char (&buffers)[STAGES][STAGE_PANELS][BLOCK_KEYS * ROW_BYTES],
-                       RingBarriers<STAGES>& barriers, bool asks, int warp = 0) {
+                       RingBarriers<STAGES>& barriers, bool of_keys, int warp = 0) {
   constexpr int PANELS = STAGE_PANELS - SPARE;
   Ring<STAGES> ring(barriers);
-  if (LATENT && p.box_rows) prefetch_map(cache.map);
+  if constexpr (LATENT && BY_TMA) prefetch_map(cache.map);
   for_each_tile(schedule, [&](const Tile& tile) {
     int key = uniform(tile.last_key);
-    // Warps that gather every block have no time to wait for the table, so they read it a block ahead.
-    OwnPages next = GATHER_WARPS > 1 ? look_up_pages(p, tile, key, warp) : OwnPages{};
+    BlockGather gather(p, tile, cache, warp);
     NO_UNROLL for (int left = uniform(tile.blocks); left; --left, key -= BLOCK_KEYS, ring.advance()) {
-      // Asking two blocks ahead hides the scheduler's latency. Asking sooner would balance the blocks worse.
-      if (asks && left == min(tile.blocks, 2) && lane() == 0) barrier_arrive(shared_address(&schedule.wanted));
+      // Asking for the next tile two blocks ahead hides the scheduler's latency. Asking sooner would balance the blocks worse.
+      if (of_keys && warp == 0 && left == min(tile.blocks, 2) && fresh_lane() == 0) barrier_arrive(shared_address(&schedule.wanted));
       const u32 to = shared_address(buffers) + ring.stage() * sizeof(buffers[0]);
       // The mask replaces the scores of unused keys, but a weight of zero would not hide a NaN among the values.
-      const bool only_keys = asks && !LATENT;
-      if (GATHER_WARPS == 1 && p.box_rows && (only_keys || uniform(key >= tile.first_key && key + BLOCK_KEYS <= tile.end_key))) {
-        load_by_tma<STAGES, PANELS>(p, tile, cache, key, to, ring);
-        continue;
-      }
-      const OwnPages pages = GATHER_WARPS > 1 ? next : look_up_pages(p, tile, key, warp);
-      if constexpr (GATHER_WARPS > 1) next = look_up_pages(p, tile, key - BLOCK_KEYS, warp);
-      load_by_gather<STAGES, PANELS>(p, tile, cache, key, to, ring, warp, pages);
+      const bool is_whole = (of_keys && !LATENT) || uniform(key >= tile.first_key && key + BLOCK_KEYS <= tile.end_key);
+      if constexpr (!BY_TMA) gather.advance_to(key);
+      if (BY_TMA && is_whole) load_by_tma<STAGES, PANELS>(p, tile, cache, key, to, ring);
+      else if (is_whole && cache.indexing.unit) gather.load<STAGES, PANELS>(to, ring);
+      else load_used_rows<STAGES, PANELS>(p, tile, cache, key, to, ring, warp);
     }
   });
   wait_for_gathers();

@@ -1,6 +1,6 @@
 // Decides into how many parts the keys of each tile are split, from lengths that only the device knows.
 //
-// Blocks take items of work as they become free, the longest sequences first. Splitting costs a merge, so a tile is
+// Blocks take items of work as they become free, those of the longest tiles first. Splitting costs a merge, so a tile is
 // split only as far as it must be for all blocks to finish together: early items may be as long as a block's whole
 // share of the launch, and later ones only as long as its share of the work that is left (guided self-scheduling).
 //
@@ -8,10 +8,12 @@
 // blocks, and the two run side by side. A block whose queue is empty goes on to the other.
 //
 // A batch whose sequences all have the same few tiles may be cut into stretches instead: see stretches.cuh.
+// Chunks with fewer tiles than blocks are mostly planned by one_wave.cuh.
 // In batch-invariant mode, keys can be split only between the segments of segments.cuh.
 //
 // Every block works out the same plan before it starts, one sequence for each thread.
 #pragma once
+#include "sm90_serving/one_wave.cuh"
 #include "sm90_serving/stretches.cuh"
 
 // Whether tiles are split by their place in the queue.
@@ -52,11 +54,12 @@ struct PrefixSum {
       const u64 before = __shfl_up_sync(ALL_LANES, sum, distance);
       if (lane() >= distance) sum += before;
     }
-    if (lane() == 31) warp_sums[threadIdx.x / 32] = sum;
+    const int own_warp = uniform(threadIdx.x / 32);
+    if (lane() == 31) warp_sums[own_warp] = sum;
     synchronize_planners();
     sum += total - value;
     UNROLL for (int warp = 0; warp < 4; ++warp) {
-      if (warp < threadIdx.x / 32) sum += warp_sums[warp];
+      if (warp < own_warp) sum += warp_sums[warp];
       total += warp_sums[warp];
     }
     return sum;
@@ -74,13 +77,20 @@ DEVICE u32 chunk_blocks(u64 work) {
   return clamp(__float2int_rn(cluster_count() * ratio(chunks, chunks + decodes)), chunks > 0, cluster_count() - (decodes > 0));
 }
 
-// Gives thread i the sequence with the i-th most keys among the first `count`.
-DEVICE void sort_by_length(PlanScratch& scratch, Workload& load, int count) {
-  const Sequence& sequence = load.sequence;
+// How long after the sequence's work its last tile may end. Those with most should go first (Jackson's rule).
+// A long prompt's tiles get shorter, and so even one another out, but a few tiles over a long context all take as long.
+DEVICE float overhang(const Workload& load) {
+  const Costs& costs = load.costs;
+  if constexpr (TALL_TILES && !LATENT) return fmaxf(costs.longest_tile - ratio(costs.all_tiles, cluster_count()), costs.shortest_tile());
   // In batch-invariant mode a latent sequence's parts are few and long, so it is their length that counts.
-  const float keys = ratio(sequence.end_key - sequence.first_key, LATENT && INVARIANT ? load.segments.count : 1);
-  // A positive float orders as its bits do. The low bits make all numbers distinct, and keep equal lengths in order.
-  const u32 own = (__float_as_uint(sequence.seq_q ? keys : 0) | 127) - threadIdx.x;
+  return ratio(load.sequence.end_key - load.sequence.first_key, LATENT && INVARIANT ? load.segments.count : 1);
+}
+
+// Gives thread i the i-th of the first `count` sequences, by their overhang. one_wave.cuh needs the chunks first.
+DEVICE void sort_sequences(PlanScratch& scratch, Workload& load, int count) {
+  // A positive float orders as its bits do. The low bits make all numbers distinct, and keep equal ones in order.
+  const u32 bits = load.sequence.seq_q ? u32(ONE_WAVE && load.costs.queue == 0) << 31 | __float_as_uint(overhang(load)) : 0;
+  const u32 own = (bits | 127) - threadIdx.x;
   scratch.sort_keys[threadIdx.x] = own;
   synchronize_planners();
   int rank = 0;
@@ -100,29 +110,40 @@ struct QueuePlace {
   bool mixed;  // whether the other queue has work too
 };
 
-// `count_before` sums its argument over the queue's earlier sequences.
-template <class Sum>
-DEVICE void split_guided(SequencePlan& plan, const Params& p, const Costs& costs, const Segments& segments, QueuePlace place, Sum count_before) {
-  const Sequence& s = plan.sequence;
-  // Every tile can have this many parts.
-  const int any_tile = segments.wave_tiles ? segments.wave_count : segments.count;
-  if constexpr (HALVES) plan.halved = halves_pay(costs, any_tile, ratio(place.blocks * (costs.all_tiles + 1), float(costs.tiles) * place.work));
-  const u32 blocks = max(place.blocks >> plan.halved, 1), work_after = place.work - place.work_before - u32(ceilf(costs.all_tiles));
+// Sets the parts of the sequence's early tiles, and returns the time by which all items should end.
+DEVICE float split_early(SequencePlan& plan, const Params& p, const Costs& costs, int segments, QueuePlace place) {
+  if constexpr (HALVES) plan.halved = halves_pay(costs, segments, ratio(place.blocks * (costs.all_tiles + 1), float(costs.tiles) * place.work));
   // It is better to finish a little late than to pay for a split. But a decode slows down when the chunks end and all
   // blocks want HBM, and it is cheap to split.
   const float slack = place.mixed && costs.tile_rows <= SHORT_ROWS ? 0.5f : 1;
-  const float deadline = ratio(1.03f * place.work, blocks) * slack + 2 * costs.part();
-  plan.early_parts = limit_parts(ceilf(ratio(costs.longest_tile, deadline)), costs.longest_tile, 1.5f + costs.part());
+  const float deadline = ratio(1.03f * place.work, max(place.blocks >> plan.halved, 1)) * slack + 2 * costs.part();
+  plan.early_parts = limit_parts(ceilf(ratio(costs.longest_tile, deadline)), costs.longest_tile, costs.shortest_part());
   // The deadline comes first, so the parts are rounded up.
-  if constexpr (INVARIANT) plan.early_parts = parts_of_runs(any_tile, 2 * plan.early_parts - 1);
-  const float item = ratio(costs.longest_tile, plan.early_parts);
+  if constexpr (INVARIANT) plan.early_parts = parts_of_runs(segments, 2 * plan.early_parts - 1);
+  return deadline;
+}
+
+// `count_before` sums its argument over the queue's earlier sequences, so even one that `is_planned` must call it.
+template <class Sum>
+DEVICE void split_guided(SequencePlan& plan, const Params& p, const Costs& costs, const Segments& segments, QueuePlace place, bool is_planned,
+                         Sum count_before) {
+  const Sequence& s = plan.sequence;
+  // Every tile can have this many parts.
+  const int any_tile = segments.wave_tiles ? segments.wave_count : segments.count;
+  const float deadline = is_planned ? 0 : split_early(plan, p, costs, any_tile, place);
   const u32 wanted = costs.tiles * plan.early_parts, before = count_before(wanted);
+  if (is_planned) return;
+  const u32 blocks = max(place.blocks >> plan.halved, 1), work_after = place.work - place.work_before - u32(ceilf(costs.all_tiles));
+  const float item = ratio(costs.longest_tile, plan.early_parts);
 
   // The early tiles are those whose start is known. While items are equally long, the blocks take them in waves, as
   // many as end by the deadline. Otherwise only the first wave is known, and those that a sequence fills by itself.
-  const u32 waves = place.work_before <= 1.06f * before * item ? fmaxf(ratio(deadline, item), 1) : 1;
+  const bool in_waves = place.work_before <= 1.06f * before * item;
+  const u32 waves = in_waves ? fmaxf(ratio(deadline, item), 1) : 1;
   const u32 in_known_waves = fminf(fmaxf(float(waves) * blocks - before, 0), wanted);
-  plan.early_tiles = max(in_known_waves, wanted / blocks * blocks) / plan.early_parts;
+  // Those waves must end with a wave of the queue, or a few whole tiles would start another.
+  const u32 in_own_waves = wanted < blocks ? 0 : wanted - max(wanted % blocks, in_waves ? (before + wanted) % blocks : 0);
+  plan.early_tiles = max(in_known_waves, in_own_waves) / plan.early_parts;
 
   const int late_row_tile = max(s.row_tiles(p) - 1 - plan.early_tiles / p.kv_heads, 0);
   const int late_segments = plan.early_tiles >= segments.wave_tiles ? segments.count : any_tile;
@@ -188,7 +209,7 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
 
   NO_UNROLL for (int first = 0;; load = Workload(p, (first += 128) + threadIdx.x)) {
     // The order of short tiles matters only near the end.
-    if (p.batch > 1 && !width && (TALL_TILES || first + 256 > p.batch)) sort_by_length(scratch, load, min(p.batch - first, 128));
+    if (p.batch > 1 && !width && (TALL_TILES || first + 256 > p.batch)) sort_sequences(scratch, load, min(p.batch - first, 128));
     SequencePlan plan{load.sequence, load.batch};
     const Segments& segments = load.segments;
     const Costs& costs = load.costs;
@@ -206,7 +227,9 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
     } else if constexpr (GUIDED) {
       const u32 blocks = max(queue ? cluster_count() - first_blocks : first_blocks, 1);
       const auto count_before = [&](u32 wanted) { return of_queue(queue, early_items.add(in_queue(queue, wanted), scratch.warp_sums[2])); };
-      split_guided(plan, p, costs, segments, {blocks, queue_work, work_before, mixed}, count_before);
+      plan.split_all(1);
+      const bool is_planned = (ONE_WAVE && fit_one_wave(plan, p, costs, of_queue(0, all_work.total), first_blocks)) || !costs.tiles;
+      split_guided(plan, p, costs, segments, {blocks, queue_work, work_before, mixed}, is_planned, count_before);
     } else if constexpr (!INVARIANT) {
       split_short(plan, p, costs, queue_work, p.batch - first);
     }

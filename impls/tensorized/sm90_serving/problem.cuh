@@ -40,6 +40,11 @@ DEVICE void release_after_loads(AnyRing& ring) {
   ring.release();
 }
 
+// Row r of page n starts `(n * page + r * row) * unit` bytes into the cache. No unit: that index doesn't fit in 32 bits.
+struct RowIndexing {
+  u32 unit, page, row;
+};
+
 struct SequencePlan;
 struct SplitRow;
 
@@ -63,7 +68,7 @@ struct Params {
   int left, right;  // the window; an open side is longer than any sequence
   int slopes_per_batch;
   int cache_entries, page_size, table_width;  // an unpaged cache has one page for each sequence
-  int box_rows;                               // how many keys one TMA copy takes; 0 if the pages don't suit TMA
+  int box_rows;                               // how many keys one TMA copy takes
   int appended;                               // keys in the cache that cache_seqlens doesn't count yet
   int section_keys;                           // how many keys, over all heads, fit in L2 together
   int own_plans;                              // how far apart the blocks' copies of `plans` are; 0 if they share one
@@ -72,6 +77,7 @@ struct Params {
   float scale;          // for softcap, the factor inside tanh; otherwise in log2 units
   float cap;            // in log2 units
   Divider by_group, by_page_size;
+  RowIndexing k_indexing, v_indexing;
 };
 
 // They are zero before and after a launch.

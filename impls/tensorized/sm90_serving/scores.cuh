@@ -19,6 +19,8 @@ struct ScoreSteps {
   const int unmasked_from = uniform(max(tile.diagonal_of(p, first_index + 15) - p.left, tile.first_key));
   const int unmasked_to = uniform(min(tile.diagonal_of(p, first_index) + p.right + 1, tile.end_key));
 
+  DEVICE float scale() const { return DESCALED ? tile.scale : p.scale; }
+
   // The warp has 2 N keys, starting with `key`.
   template <int N>
   DEVICE void apply(float (&scores)[N], int key) const {
@@ -28,7 +30,7 @@ struct ScoreSteps {
 
   template <int N>
   DEVICE void modify(float (&scores)[N], int key) const {
-    if constexpr (SCALED_EARLY) scale_and_cap(scores, DESCALED ? tile.scale : p.scale, CAPPED_LATE ? 1 : p.cap);
+    if constexpr (SCALED_EARLY) scale_and_cap(scores, scale(), CAPPED_LATE ? 1 : p.cap);
     if constexpr (ALIBI) {
       UNROLL for (int half = 0; half < 2; ++half) {
         const int index = first_index + thread_row(half);
@@ -36,6 +38,17 @@ struct ScoreSteps {
         add_alibi_row(scores, half, slope * LOG2_E, tile.diagonal_of(p, index) - key - thread_column());
       }
     }
+  }
+
+  // Whether cap_small() after the mask gives the same result as modify() before it. Under a positive scale, it keeps -inf.
+  template <int N>
+  DEVICE bool can_defer_cap(const float (&scores)[N]) const {
+    return CAPPED_LATE && (are_small<N>(scores, scale() * TANH_FACTOR) & (scale() > 0));
+  }
+
+  template <int N>
+  DEVICE void cap_small(float (&scores)[N]) const {
+    UNROLL for (float& score : scores) score = small_tanh(score * (scale() * TANH_FACTOR));
   }
 
   template <int N>

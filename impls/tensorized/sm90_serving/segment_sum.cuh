@@ -23,7 +23,7 @@ struct SegmentStack {
   const Params& p;
   const HandoverRole role;
   char *const panels, *const own_ones;
-  float4* const near_sums;
+  RowSums* const near_sums;
   float4 displaced;  // the quad whose place the ones have
 
   // Takes the results of the part's segment `index`. After the last one, they are those of the whole part.
@@ -40,16 +40,14 @@ struct SegmentStack {
   }
 
   DEVICE void add_level(float4* level, bool single, ValueProduct& pv, RowSums (&sums)[2]) {
-    float4 stored_sums[2], stored[OUTPUT_QUADS];
-    UNROLL for (int half = 0; half < 2; ++half) stored_sums[half] = single ? near_sums[own_sums(half)] : __ldcg(far_sums(level, half));
+    RowSums stored_sums[2];
+    float4 stored[OUTPUT_QUADS];
+    UNROLL for (int half = 0; half < 2; ++half) stored_sums[half] = single ? near_sums[own_sums(half)] : load_far_sums(level, half);
     UNROLL for (int quad = NEAR_QUADS; quad < OUTPUT_QUADS; ++quad) stored[quad] = __ldcg(far(level, quad));
     UNROLL for (int quad = 0; quad < NEAR_QUADS; ++quad) stored[quad] = single ? near(quad) : __ldcg(far(level, quad));
 
     MergeFactors factors[2];
-    UNROLL for (int half = 0; half < 2; ++half) {
-      RowSums earlier{stored_sums[half].x, stored_sums[half].y, stored_sums[half].z};
-      factors[half] = merge_sums(p, earlier, sums[half]), sums[half] = earlier;
-    }
+    UNROLL for (int half = 0; half < 2; ++half) factors[half] = merge_sums(p, stored_sums[half], sums[half]), sums[half] = stored_sums[half];
     UNROLL for (int quad = 0; quad < OUTPUT_QUADS; ++quad) {
       const float earlier[4] = {stored[quad].x, stored[quad].y, stored[quad].z, stored[quad].w};
       UNROLL for (int i = 0; i < 4; ++i) pv.values[pv.place_of(4 * quad + i)] = factors[half_of(i)].add(earlier[i], pv.output(4 * quad + i));
@@ -60,9 +58,8 @@ struct SegmentStack {
     // A quad's lanes write the same sums to the same place, so all must have read the old ones.
     __syncwarp();
     UNROLL for (int half = 0; half < 2; ++half) {
-      const float4 four{sums[half].row_max, sums[half].total, sums[half].exact_total};
-      if (single) near_sums[own_sums(half)] = four;
-      else __stcg(far_sums(level, half), four);
+      if (single) near_sums[own_sums(half)] = sums[half];
+      else __stcg(far_sums(level, half), float4{sums[half].row_max, sums[half].total, sums[half].exact_total});
     }
     UNROLL for (int quad = 0; quad < OUTPUT_QUADS; ++quad) {
       const float4 four{pv.output(4 * quad), pv.output(4 * quad + 1), pv.output(4 * quad + 2), pv.output(4 * quad + 3)};
@@ -78,5 +75,9 @@ struct SegmentStack {
   }
   static DEVICE float4* far(float4* level, int quad) { return level + quad * STACK_THREADS + threadIdx.x; }
   static DEVICE float4* far_sums(float4* level, int half) { return level + OUTPUT_QUADS * STACK_THREADS + own_sums(half); }
+  static DEVICE RowSums load_far_sums(float4* level, int half) {
+    const float4 four = __ldcg(far_sums(level, half));
+    return {four.x, four.y, four.z};
+  }
   static DEVICE int own_sums(int half) { return threadIdx.x / 4 * 2 + half; }
 };

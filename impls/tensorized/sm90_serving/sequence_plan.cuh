@@ -31,6 +31,8 @@ struct Costs {
   static constexpr float HBM = CLUSTER > 1 ? 1 : 1.7f;
   // Starting and ending a tile. The latent kernel can't load its queries ahead, and a stretch's tiles are mostly split.
   static constexpr float TILE = LATENT ? 4 : STRETCHES ? 1.8f : 0.6f;
+  // Half of a tile's rows have one consumer to themselves, and take this much of the tile's time.
+  static constexpr float HALF = 0.8f;
   // Writing a full tile's partial results, and reading them back.
   static constexpr float MERGE = 10.f * TILE_ROWS / CLUSTER * VALUE_DIM / KEY_VALUE_BYTES;
 
@@ -55,7 +57,10 @@ struct Costs {
   DEVICE float tile(const Params& p, const Sequence& s, int row_tile) const {
     return s.seq_q ? s.blocks(p, row_tile).count * per_block + TILE : 0;
   }
+  DEVICE float shortest_tile() const { return ratio(2 * all_tiles, tiles) - longest_tile; }
   DEVICE float part() const { return TILE + MERGE / TILE_ROWS * tile_rows; }
+  // A shorter part has too few keys to be worth its fixed cost.
+  DEVICE float shortest_part() const { return 1.5f + part(); }
 };
 
 // What a sequence's plan is made from. The padding puts neighbours in different banks of shared memory.
@@ -77,17 +82,16 @@ struct alignas(16) Workload {
 };
 static_assert(sizeof(Workload) % 32 == 16);
 
-// A part must have enough keys to be worth its fixed cost.
 DEVICE int limit_parts(float parts, float tile, float shortest) { return fmaxf(fminf(fminf(parts, ratio(tile, shortest)), 128), 1); }
 
 // Whether to give the halves of each tile's rows to two blocks, if there are `blocks` blocks for each tile.
-// A half has one consumer to itself, and takes 0.8 of the time. But it needs no merge and changes no bits, so it pays
-// where a tile has too few keys, or segments, for all of its blocks.
+// A half is little quicker than the tile. But it needs no merge and changes no bits, so it pays where a tile has too
+// few keys, or segments, for all of its blocks.
 DEVICE bool halves_pay(const Costs& costs, int segments, float blocks) {
   if (!HALVES || costs.tile_rows <= 64 || blocks < 2) return false;
   const auto time = [&](float most) {
-    const int parts = parts_of_runs(segments, limit_parts(most, costs.longest_tile, 1.5f + costs.part()));
+    const int parts = parts_of_runs(segments, limit_parts(most, costs.longest_tile, costs.shortest_part()));
     return ratio(costs.longest_tile, parts) + (parts > 1 ? 4 : 0);
   };
-  return 0.8f * time(blocks / 2) < time(blocks);
+  return Costs::HALF * time(blocks / 2) < time(blocks);
 }

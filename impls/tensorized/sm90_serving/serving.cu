@@ -1,6 +1,6 @@
 // Exact attention over a KV cache, for Hopper.
 //
-// Blocks are persistent. In each, one warp schedules tiles, three load them, and WARPGROUPS consumers own 64 rows
+// Blocks are persistent. In each, one warp schedules tiles, three or five load them, and WARPGROUPS consumers own 64 rows
 // each. Two consumers take turns on the tensor cores, as in sm90_forward/forward.cu. A tile of up to 64 rows mostly
 // has the first consumer to itself, and a short one, such as a decode, may go to short_tile.cuh. An FP8 cache
 // adds a warpgroup that widens the keys and values.
@@ -34,7 +34,7 @@ DEVICE void produce(const Params& p, Storage& shared, int warp) {
   else load_cache(p, shared.schedule, values, shared.raw_v, shared.raw_v_ring, false);
 #else
   else if (warp >= 2 + 2 * GATHER_WARPS) return;
-  else if (warp % 2 == 0) load_cache(p, shared.schedule, keys, shared.k, shared.k_ring, warp == 2, GATHER_WARPS > 1 ? warp / 2 - 1 : 0);
+  else if (warp % 2 == 0) load_cache(p, shared.schedule, keys, shared.k, shared.k_ring, true, GATHER_WARPS > 1 ? warp / 2 - 1 : 0);
   else load_cache<ONES_PANEL>(p, shared.schedule, values, shared.v, shared.v_ring, false, GATHER_WARPS > 1 ? warp / 2 - 1 : 0);
 #endif
 }

@@ -24,9 +24,7 @@ from attnbench.impls.tensorized.sm90_serving.variant import (
 )
 
 _MOST_OWN_PLANS = 1024
-_PLAN_BYTES, _SPLIT_ROW_BYTES = 64, 32  # SequencePlan in plan.cuh, and SplitRow in problem.cuh
-_LEAST_BOX_ROWS = 8
-"""A TMA box starts at a multiple of the swizzle's eight rows."""
+_PLAN_BYTES, _SPLIT_ROW_BYTES = 64, 32  # SequencePlan in sequence_plan.cuh, and SplitRow in problem.cuh
 
 
 def _only_here(r: Request, cache: CacheLayout) -> str | None:
@@ -53,7 +51,7 @@ def _suits_decode_kernel(r: Request, cache: CacheLayout, gpu: GpuSpec) -> bool:
     # Tiles of equal length that fill one wave need no balancing, and over large pages the decode kernel then wins.
     if 0.95 <= tiles / gpu.multiprocessors <= 1 and cache.page_size % 128 == 0:
         return True
-    return most_mib <= 256 and (tiles <= 2 * gpu.multiprocessors or not _by_tma(r))
+    return most_mib <= 256 and tiles <= 2 * gpu.multiprocessors
 
 
 def serves(r: Request, gpu: GpuSpec) -> bool:
@@ -90,8 +88,14 @@ def _in_pairs(layout: Layout) -> Layout:
     return layout._replace(shape=shape, strides=strides)
 
 
-def _by_tma(r: Request) -> bool:
-    return "block_table" not in r.layouts or r.layouts["k"].shape[1] % _LEAST_BOX_ROWS == 0
+def _row_indexing(layout: Layout) -> dict[str, int]:
+    """RowIndexing in problem.cuh."""
+    (pages, rows), strides = layout.shape[:2], layout.byte_strides()
+    page, row = strides["batch"] * (pages > 1), strides["row"] * (rows > 1)
+    unit = math.gcd(page, row) or 1
+    if max(unit, ((pages - 1) * page + (rows - 1) * row) // unit) >= 2**32:
+        return {"unit": 0, "page": 0, "row": 0}
+    return {"unit": unit, "page": page // unit, "row": row // unit}
 
 
 def _launch(r: Request, gpu: GpuSpec, tiling: ServingVariant, queries: range) -> Launch:
@@ -114,6 +118,7 @@ def _launch(r: Request, gpu: GpuSpec, tiling: ServingVariant, queries: range) ->
     values = {
         **{f"{name}_map": TensorMap(name, _in_pairs(r.layouts[name]), box_rows) for name in "kv"},
         **{f"{name}_strides": r.layouts[name].byte_strides() for name in "qkv"},
+        **{f"{name}_indexing": _row_indexing(r.layouts[name]) for name in "kv"},
         "out_strides": q._replace(shape=(*q.shape[:-1], r.value_dim)).contiguous().byte_strides(),
         "plans": Address("workspace"),
         "split_rows": Address("workspace", plans_end),
@@ -121,7 +126,7 @@ def _launch(r: Request, gpu: GpuSpec, tiling: ServingVariant, queries: range) ->
         "stacks": Address("workspace", slots_end),
         "handovers": Address("workspace", stacks_end),
         "page_size": page_size,
-        "box_rows": box_rows if _by_tma(r) else 0,
+        "box_rows": box_rows,
         "least_q": queries[0],
         "most_q": queries[-1],
         "section_keys": SECTION_BYTES // (k.dtype.itemsize * (r.head_dim + r.value_dim)),
@@ -138,7 +143,7 @@ def _launch(r: Request, gpu: GpuSpec, tiling: ServingVariant, queries: range) ->
 
 
 def prepare(r: Request, gpu: GpuSpec) -> Callable[[Tensors], None]:
-    launches = [_launch(r, gpu, *choice) for choice in choose_tilings(r, gpu, by_tma=_by_tma(r))]
+    launches = [_launch(r, gpu, *choice) for choice in choose_tilings(r, gpu)]
     latent = (r.head_dim, r.value_dim) == LATENT_DIMS
 
     def launch_all(tensors: Tensors) -> None:

@@ -1,7 +1,7 @@
 // The shared memory of serving.cu.
 #pragma once
 #include "common/products.cuh"
-#include "sm90_serving/problem.cuh"
+#include "sm90_serving/results.cuh"
 
 constexpr int KEY_PANELS = DIM / PANEL_COLUMNS, VALUE_PANELS = VALUE_DIM / PANEL_COLUMNS;
 constexpr bool Q_ALL_IN_REGISTERS = Q_REGISTER_STEPS == DIM / 16;
@@ -16,7 +16,7 @@ struct Storage {
   char k[K_STAGES][KEY_PANELS][KV_PANEL_BYTES];
   char v[V_STAGES][VALUE_PANELS + ONES_PANEL][KV_PANEL_BYTES];
   u32 ones[ONES_PANEL ? 4 : 16 * ROW_BYTES / 4];  // after v, since the distance between panels is unsigned
-  float4 near_sums[SHORT_TILES || (INVARIANT && Q_ALL_IN_REGISTERS) ? TILE_ROWS : 1];  // for a ShortTile, or a SegmentStack
+  RowSums row_sums[SHORT_TILES || (INVARIANT && Q_ALL_IN_REGISTERS) ? TILE_ROWS : 1];  // of a ShortTile's warps, or a SegmentStack's top
   Schedule schedule;
   RingBarriers<1> q_ring[WARPGROUPS];
   RingBarriers<K_STAGES> k_ring;

@@ -17,6 +17,9 @@ constexpr int HANDOVER_SEGMENTS = 1 << HANDOVER_LEVELS;
 // The time that a part takes beside its keys, in whole blocks of keys.
 constexpr int PART_START = LATENT ? 4 : 2;
 
+// A shorter stretch would add more to the merge than it saves.
+constexpr float SHORTEST_STRETCH = Costs::TILE + (LATENT ? 3 : 3.8f + 0.25f * Costs::MERGE);
+
 // How many equal parts a tile has if there are blocks for `most`.
 DEVICE int equal_parts(const Costs& costs, const Segments& segments, int most) {
   if constexpr (LATENT) return segments.count;
@@ -28,11 +31,12 @@ DEVICE int equal_parts(const Costs& costs, const Segments& segments, int most) {
 
 // What the choice of stretches depends on, over some of the batch's sequences. Times are rounded up.
 struct alignas(16) BatchShape {
-  static constexpr int WHOLE = 0, UNSUITED = 31;
+  static constexpr int UNSUITED = 31;
 
-  u32 heights;              // a bit for each number of row tiles that occurs, or else bit UNSUITED; bit WHOLE unless halves pay
+  u32 heights;              // a bit for each number of row tiles that occurs, or else bit UNSUITED
   u32 parts, longest_part;  // if each sequence is split into equal parts
   u32 longest_segment;
+  bool stays_whole;         // whether halves don't pay for some sequence
 
   static DEVICE BatchShape of(const Params& p, const Workload& load) {
     const Sequence& s = load.sequence;
@@ -43,17 +47,18 @@ struct alignas(16) BatchShape {
     const float part = INVARIANT ? segment * run_length(segments.count, parts) : ratio(costs.longest_tile, parts);
     // The parts of a short tile cost so little that the queues balance them better.
     const bool suits = s.seq_q <= STRETCH_QUERIES && (LATENT || costs.tile_rows > SHORT_ROWS);
-    return {1u << (suits ? min(s.row_tiles(p), UNSUITED) : UNSUITED) | !halves_pay(costs, segments.count, blocks) << WHOLE, parts, u32(ceilf(part)), u32(ceilf(segment))};
+    return {1u << (suits ? min(s.row_tiles(p), UNSUITED) : UNSUITED), parts, u32(ceilf(part)), u32(ceilf(segment)),
+            !halves_pay(costs, segments.count, blocks)};
   }
 
   DEVICE void add(const BatchShape& other) {
-    heights |= other.heights, parts += other.parts;
+    heights |= other.heights, parts += other.parts, stays_whole |= other.stays_whole;
     longest_part = max(longest_part, other.longest_part), longest_segment = max(longest_segment, other.longest_segment);
   }
 
   DEVICE BatchShape of_warp() const {
     return {__reduce_or_sync(ALL_LANES, heights), __reduce_add_sync(ALL_LANES, parts), __reduce_max_sync(ALL_LANES, longest_part),
-            INVARIANT ? __reduce_max_sync(ALL_LANES, longest_segment) : 0};
+            INVARIANT ? __reduce_max_sync(ALL_LANES, longest_segment) : 0, HALVES && __any_sync(ALL_LANES, stays_whole)};
   }
 };
 
@@ -69,9 +74,9 @@ struct Stretches {
     if constexpr (!STRETCHES) return;
     BatchShape shape = of_warps[0];
     UNROLL for (int warp = 1; warp < 4; ++warp) shape.add(of_warps[warp]);
-    const u32 heights = shape.heights & ~(1 << BatchShape::WHOLE), height = __ffs(heights) - 1, tiles = height * p.kv_heads;
-    if (__popc(heights) != 1 || height == BatchShape::UNSUITED) return;
-    if ((halved = HALVES && heights == shape.heights)) {
+    const u32 height = __ffs(shape.heights) - 1, tiles = height * p.kv_heads;
+    if (__popc(shape.heights) != 1 || height == BatchShape::UNSUITED) return;
+    if ((halved = HALVES && !shape.stays_whole)) {
       width = 2 * tiles, per_sequence = small_quotient(cluster_count(), width * p.batch);
       return;
     }
@@ -80,7 +85,9 @@ struct Stretches {
     // The blocks that are left over stay idle, which must not cost more than the queues' splits would.
     length = ratio(all_work, count * tiles);
     if (length > 1.04f * ratio(all_work, cluster_count()) + (LATENT ? 0 : 10)) return;
-    length = fmaxf(length, fmaxf(2 * Costs::TILE + 0.25f * Costs::MERGE + 2, shape.longest_segment));
+    // Stretches as long as a segment would leave blocks idle, to which the queues give the shorter segments.
+    const bool is_sparse = INVARIANT && !LATENT && shape.longest_segment > 1.3f * length;
+    length = fmaxf(length, fmaxf(SHORTEST_STRETCH, shape.longest_segment));
     // More runs than this would not all find slots, and the queues balance so many segments well enough.
     if (INVARIANT && !LATENT && length > 2 * HANDOVER_SEGMENTS * shape.longest_segment) return;
 
@@ -89,7 +96,7 @@ struct Stretches {
     const bool waits_for_hbm = !LATENT && height == 1;
     const float waves = ceilf(ratio((LATENT ? shape.parts : p.batch) - 0.5f, count));
     const float in_equal_parts = waves * shape.longest_part * (waits_for_hbm ? 0.85f : 1);
-    if (in_equal_parts > end_to_end(shape.parts > p.batch)) width = waits_for_hbm && waves > 1 ? 0 : tiles;
+    if (in_equal_parts > end_to_end(shape.parts > p.batch)) width = (waits_for_hbm && waves > 1) || is_sparse ? 0 : tiles;
     else if (waves == 1 && !LATENT) width = tiles, per_sequence = small_quotient(count, p.batch);
     // A latent batch of one wave is laid end to end even so, unless each of its segments can have a block.
     else if (waves == 1 && !INVARIANT) width = tiles;

@@ -8,11 +8,13 @@ from attnbench.impls.tensorized.common.kv_cache import LATENT_DIMS, CacheLayout
 from attnbench.impls.tensorized.common.request import Request
 from attnbench.impls.tensorized.common.wgmma import PANEL_COLUMNS, forward_widths, wgmma_header
 from attnbench.impls.tensorized.runtime.gpu import GpuSpec
-from attnbench.impls.tensorized.runtime.params import DIVIDER, F32, I32, POINTER, STRIDES, TENSOR_MAP, c_struct
+from attnbench.impls.tensorized.runtime.params import DIVIDER, F32, I32, POINTER, STRIDES, TENSOR_MAP, U32, c_struct
 
 _SCHEDULE_BYTES = 1024
 """An upper bound on the size of Schedule in problem.cuh and of a kernel's barriers."""
 SHORT_ROWS = 16  # as in problem.cuh
+_LEAST_BOX_ROWS = 8
+"""A TMA box starts at a multiple of the swizzle's eight rows."""
 
 # The limits of batch-invariant mode, which segments.cuh describes.
 MOST_SEGMENTS = 32
@@ -40,6 +42,7 @@ PARAMS = c_struct(
     (I32, "own_plans slot_count most_segments"),
     (F32, "scale cap"),
     (DIVIDER, "by_group by_page_size"),
+    (c_struct("RowIndexing", (U32, "unit page row")), "k_indexing v_indexing"),
 )
 
 
@@ -62,6 +65,10 @@ class ServingVariant(ForwardFeatures):
     """Whether a sequence gets the same bits in any batch: see segments.cuh."""
     stretches: bool = False
     """Whether a batch may be balanced as stretches.cuh describes."""
+    by_tma: bool = True
+    """Whether the cache's pages suit TMA. Otherwise their rows are gathered with cp.async."""
+    unit_pages: bool = False
+    """Whether each page holds one key."""
 
     # How it is tiled. The names mean what they do in sm90_forward/variant.py.
     warpgroups: int = 2
@@ -120,8 +127,8 @@ class ServingVariant(ForwardFeatures):
         cache_rows = self.block_keys * (self.k_stages * key_panels + self.v_stages * value_panels + raw_panels)
         ones_rows = self.block_keys * self.v_stages if self.ones_panel else 16
         rows = self.tile_rows * (key_panels + self.stack_panels) + cache_rows + ones_rows
-        has_near_sums = self.short_tiles or (self.invariant and 16 * self.q_register_steps == self.dim)
-        return 128 * rows + 16 * self.tile_rows * has_near_sums + _SCHEDULE_BYTES
+        has_row_sums = self.short_tiles or (self.invariant and 16 * self.q_register_steps == self.dim)
+        return 128 * rows + 16 * self.tile_rows * has_row_sums + _SCHEDULE_BYTES
 
     def _own_macros(self) -> dict[str, int]:
         # A block starts with 168 registers for each of three warpgroups, or 128 for each of four.
@@ -233,6 +240,10 @@ _LATENT = LatentVariant(block_keys=32, k_stages=4, q_register_steps=28)
 _PAIRED_LATENT = replace(_LATENT, cluster=2)
 
 
+def _by_tma(r: Request) -> bool:
+    return r.cache is None or r.cache.page_size % _LEAST_BOX_ROWS == 0
+
+
 def _is_invariant(r: Request) -> bool:
     """A caller who sets num_splits wants a split that doesn't depend on the batch either."""
     return bool(r.options.batch_invariant or r.options.num_splits)
@@ -245,10 +256,12 @@ def _may_stretch(r: Request, gpu: GpuSpec) -> bool:
     """
     is_small = r.batch <= min(gpu.multiprocessors // r.kv_heads, _STRETCH_SEQUENCES)
     suits = is_small and (r.batch > 2 or not _is_invariant(r))
-    return suits and r.seq_q <= STRETCH_QUERIES and r.group * r.seq_q > SHORT_ROWS
+    # Packed sequences probably have equally many queries if the total allows that.
+    queries = r.seq_q // r.batch if r.packed and r.seq_q % r.batch == 0 else r.seq_q
+    return suits and queries <= STRETCH_QUERIES and r.group * r.seq_q > SHORT_ROWS
 
 
-def choose_tilings(r: Request, gpu: GpuSpec, *, by_tma: bool = True) -> list[tuple[ServingVariant, range]]:
+def choose_tilings(r: Request, gpu: GpuSpec) -> list[tuple[ServingVariant, range]]:
     """The kernels of a call, each with the numbers of queries that a sequence must have to be its work."""
 
     def narrowest(tilings: tuple[ServingVariant, ...]) -> ServingVariant:
@@ -273,20 +286,19 @@ def choose_tilings(r: Request, gpu: GpuSpec, *, by_tma: bool = True) -> list[tup
     # Wider tilings have too few keys in a block to give each warp 16, and keep their one loader.
     if tiling not in _TILINGS[:2]:
         return [(replace(tiling, stretches=plain_stretches), every)]
-    if not by_tma:
-        return [(replace(_for_gathering(tiling), stretches=plain_stretches), every)]
     if r.options.batch_invariant and not r.options.num_splits:
         tiling = _for_segments(tiling)
     # The same bits in any chunking, which num_splits promises, need the same arithmetic for tiles of any height.
     short = not r.options.num_splits and r.least_rows <= SHORT_ROWS
     tall = not short or r.group * r.seq_q > SHORT_ROWS
-    return [(replace(tiling, short_tiles=short, tall_tiles=tall, stretches=stretches), every)]
+    tiling = replace(tiling, short_tiles=short, tall_tiles=tall, stretches=stretches)
+    return [(tiling if _by_tma(r) else _for_gathering(tiling), every)]
 
 
 def _for_gathering(tiling: ServingVariant) -> ServingVariant:
-    """One warp can't keep enough cp.async copies in flight. The consumers give up registers for more."""
-    deep = replace(tiling, gather_warps=3, block_keys=96, k_stages=4, v_stages=4)
-    return replace(deep, q_register_steps=4, early_exps=24, ones_panel=False)
+    """One warp can't keep enough cp.async copies in flight. With two for each tensor, all consumers are delayed alike."""
+    needs_registers = tiling.tall_tiles and tiling.dim == 128
+    return replace(tiling, by_tma=False, gather_warps=2, producer_registers=24 if needs_registers else 40)
 
 
 def _for_segments(tiling: ServingVariant) -> ServingVariant:
@@ -301,6 +313,8 @@ def specialise(tiling: ServingVariant, r: Request) -> ServingVariant:
         # The kernel looks for cu_seqlens_q at run time, and its tensor maps describe pages.
         packed=False,
         left_window=variant.left_window or cache.left_padded,
+        by_tma=_by_tma(r),
+        unit_pages=cache.page_size == 1,
         descaled=cache.descaled,
         invariant=_is_invariant(r),
         any_scale=variant.any_scale or cache.descaled,
@@ -318,7 +332,8 @@ def covering_set() -> list[ServingVariant]:
     stretched = replace(mixed, stretches=True)
     segmented = (*map(_for_segments, (mixed, decodes, stretched)), _TILINGS[4], _PAIRED_LATENT, fp8[0])
     invariant = [replace(each, invariant=True) for each in segmented]
-    gathering = _for_gathering(_TILINGS[1])
+    gathering = replace(_for_gathering(mixed), unit_pages=True)
     others_stretched = [replace(each, stretches=True) for each in (gathering, _TILINGS[4], fp8[0])]
     plain = [*_TILINGS, mixed, decodes, stretched, gathering, _LATENT, _PAIRED_LATENT, *fp8]
+    plain.append(replace(_PAIRED_LATENT, by_tma=False))
     return [*plain, *others_stretched, *invariant]
