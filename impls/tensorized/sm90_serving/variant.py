@@ -296,7 +296,7 @@ def choose_tilings(r: Request, gpu: GpuSpec) -> list[tuple[ServingVariant, range
 
 
 def _for_gathering(tiling: ServingVariant) -> ServingVariant:
-    """One warp can't keep enough cp.async copies in flight. With two for each tensor, all consumers are delayed alike."""
+    """One warp can't keep enough cp.async copies in flight. Two for each tensor delay all consumers alike."""
     needs_registers = tiling.tall_tiles and tiling.dim == 128
     return replace(tiling, by_tma=False, gather_warps=2, producer_registers=24 if needs_registers else 40)
 
