@@ -18,7 +18,7 @@ def median_microseconds(calls, rounds, queue_ms):
     for `queue_ms`.
     """
     timer, samples = timer_for(torch.device("cuda", 0)), {key: [] for key in calls}
-    # A call's place in the round can change its time by a microsecond, so each round has another order.
+    # A call's place in the round can change its time by a microsecond, so the order differs between rounds.
     source = random.Random(0)
     turns = [turn for _ in range(rounds) for turn in source.sample(list(calls.items()), len(calls))]
     for key, call in turns:
