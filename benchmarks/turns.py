@@ -1,10 +1,11 @@
 """The timing loop that the scripts for the kernels' figures share."""
 
-import random
+import itertools
 import statistics
 
 import torch
 
+from attnbench.measure.interleaving import orders
 from attnbench.measure.timers import timer_for
 
 # How long the device is held on each further try, if the host hadn't queued the whole call in time.
@@ -19,11 +20,10 @@ def median_microseconds(calls, rounds, queue_ms):
     """
     timer, samples = timer_for(torch.device("cuda", 0)), {key: [] for key in calls}
     # A call's place in the round can change its time by a microsecond, so the order differs between rounds.
-    source = random.Random(0)
-    turns = [turn for _ in range(rounds) for turn in source.sample(list(calls.items()), len(calls))]
-    for key, call in turns:
+    keys, places = list(calls), itertools.islice(orders(len(calls), seed=0), rounds)
+    for key in (keys[place] for order in places for place in order):
         for held_ms in (queue_ms, *LONGER_QUEUES_MS):
-            sample = timer.time(lambda: None, call, held_ms)
+            sample = timer.time(lambda: None, calls[key], held_ms)
             timer.rest(sample.ms)
             if sample.held:
                 break

@@ -54,6 +54,7 @@ struct PrefixSum {
       const u64 before = __shfl_up_sync(ALL_LANES, sum, distance);
       if (lane() >= distance) sum += before;
     }
+    // In a uniform register, it keeps the variants that gather from spilling.
     const int own_warp = uniform(threadIdx.x / 32);
     if (lane() == 31) warp_sums[own_warp] = sum;
     synchronize_planners();

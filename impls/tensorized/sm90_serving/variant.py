@@ -298,7 +298,7 @@ def choose_tilings(r: Request, gpu: GpuSpec) -> list[tuple[ServingVariant, range
 def _for_gathering(tiling: ServingVariant) -> ServingVariant:
     """One warp can't keep enough cp.async copies in flight. Two for each tensor delay all consumers alike."""
     needs_registers = tiling.tall_tiles and tiling.dim == 128
-    return replace(tiling, by_tma=False, gather_warps=2, producer_registers=24 if needs_registers else 40)
+    return replace(tiling, gather_warps=2, producer_registers=24 if needs_registers else 40)
 
 
 def _for_segments(tiling: ServingVariant) -> ServingVariant:
@@ -332,8 +332,8 @@ def covering_set() -> list[ServingVariant]:
     stretched = replace(mixed, stretches=True)
     segmented = (*map(_for_segments, (mixed, decodes, stretched)), _TILINGS[4], _PAIRED_LATENT, fp8[0])
     invariant = [replace(each, invariant=True) for each in segmented]
-    gathering = replace(_for_gathering(mixed), unit_pages=True)
+    gathering = replace(_for_gathering(mixed), by_tma=False, unit_pages=True)
     others_stretched = [replace(each, stretches=True) for each in (gathering, _TILINGS[4], fp8[0])]
-    plain = [*_TILINGS, mixed, decodes, stretched, gathering, _LATENT, _PAIRED_LATENT, *fp8]
-    plain.append(replace(_PAIRED_LATENT, by_tma=False))
+    latent = (_LATENT, _PAIRED_LATENT, replace(_PAIRED_LATENT, by_tma=False))
+    plain = [*_TILINGS, mixed, decodes, stretched, gathering, *latent, *fp8]
     return [*plain, *others_stretched, *invariant]
