@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnbench.impls.tensorized.common.kv_cache import LATENT_DIMS
 from attnbench.impls.tensorized.common.layouts import side_tensors
-from attnbench.impls.tensorized.common.request import OFF, PORTABLE, TENSORIZED, Options, window_of
+from attnbench.impls.tensorized.common.request import OFF, PORTABLE, TENSORIZED, Options, hint_of, window_of
 from attnbench.impls.tensorized.flex.attention import Modifiers, attend_modified
 from attnbench.impls.tensorized.flex.tracing import Mod
 from attnbench.impls.tensorized.runtime import dispatch
@@ -60,7 +60,7 @@ def attention(
     """softmax(q k^T * softmax_scale) v, with flash-attn's arguments and conventions.
 
     q, k and v are (batch, seq, heads, dim), or (total, heads, dim) with int32 `cu_seqlens_q` and `cu_seqlens_k`;
-    the longest lengths are accepted but not needed.
+    the longest lengths are not needed, but over a cache `max_seqlen_q` helps to choose a kernel.
     The LSE is float32 in natural logarithms, (batch, heads, seq_q) or (heads, total_q). A row that sees no key gives
     zeros and an LSE of -inf. With `deterministic`, gradients repeat bit for bit, as the output always does.
     `sinks` has a logit for each head, which joins its softmax. v may have another last dim than q and k.
@@ -70,7 +70,7 @@ def attention(
     With `cache_seqlens` or a `block_table`, k and v are a KV cache: (batch, capacity, heads, dim), or (pages,
     page_size, heads, dim). q may still be packed by `cu_seqlens_q`. The cache may be e4m3, to be multiplied by the
     float32 (batch, heads) `k_descale` and `v_descale`. With `batch_invariant`, a sequence of a cache gets the same
-    bits alone and in any batch.
+    bits alone and in any batch, unless it has more queries than `max_seqlen_q`.
 
     Raises ValueError for arguments that make no sense, and NotImplementedError for what the kernels can't do.
     """
@@ -92,6 +92,7 @@ def attention(
         impl=_flavour,
         cached=bool(cache or batch_invariant or q.shape[-1:] == LATENT_DIMS[:1]),
         batch_invariant=bool(batch_invariant),
+        max_seqlen_q=hint_of(max_seqlen_q) if cache and cu_seqlens_q is not None else 0,
     )
     if not (bias is None and mask is None and block_mask is None and score_mod is None):
         others = {"a KV cache": options.cached, "cu_seqlens": cu_seqlens_q is not None, "sinks": sinks is not None}

@@ -17,6 +17,11 @@ PAIRED = LATENT | {"heads": 128}
 DECODES = [(1, keys) for keys in (0, 1, 128, 129, 20_000, 900, 3000)]
 
 
+def assert_within_rounding(out, right, size, floor=0.0, what=""):
+    """`right` and `size` come from exact()."""
+    assert ((out - right).abs() <= 1.5 * torch.finfo(out.dtype).eps * size + floor).all(), what
+
+
 @dataclass
 class Batch:
     """Packed queries over shuffled pages. Unused slots hold NaN, and unused entries of the table point far outside."""
@@ -61,6 +66,7 @@ class Batch:
         return ((30 * cache).to(torch.float8_e4m3fn) if self.fp8 else cache).unflatten(0, (pages, -1))
 
     def attend(self, **options):
+        options.setdefault("max_seqlen_q", max(queries for queries, _ in self.lengths))
         return attention(self.q, self.k, self.v, **self.arguments, return_lse=True, **options)
 
     def attend_unpacked(self, **options):
@@ -100,8 +106,7 @@ class Batch:
             if sinks is not None:
                 with_sink = torch.logaddexp(right_lse, sinks[:, None])
                 right, right_lse = right * (right_lse - with_sink).exp().nan_to_num(0).T[..., None], with_sink
-            allowed = 1.5 * torch.finfo(self.dtype).eps * size + 1e-6
-            assert ((out[rows] - right).abs() <= allowed).all(), f"sequence {i}, {self.lengths[i]}"
+            assert_within_rounding(out[rows], right, size, 1e-6, f"sequence {i}, {self.lengths[i]}")
             torch.testing.assert_close(lse[:, rows], right_lse.float(), atol=1e-4, rtol=1e-5)
 
     def check(self, **options):

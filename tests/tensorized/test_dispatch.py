@@ -92,7 +92,7 @@ def test_a_serving_kernel_has_only_the_tiles_that_its_call_can_have(launches):
     for queries in (4, 5):
         q, offsets = k.new_zeros(queries, 8, 128), torch.tensor([0, queries], dtype=torch.int32)
         attention(q[None], k, k, cache_seqlens=lengths, batch_invariant=True)
-        attention(q, k, k, cache_seqlens=lengths, cu_seqlens_q=offsets)
+        attention(q, k, k, cache_seqlens=lengths, cu_seqlens_q=offsets, batch_invariant=True)
     flash_attn_with_kvcache(k.new_zeros(1, 1, 8, 128), k, k, num_splits=1)
     kinds = [(each.variant.short_tiles, each.variant.tall_tiles) for each in launches]
     assert kinds == [(True, False), (True, False), (False, True), (True, True), (False, True)]
@@ -105,12 +105,39 @@ def test_stretches_are_chosen_only_where_one_pass_plans_the_whole_batch(launches
     assert [launch.variant.stretches for launch in launches] == [True, False]
 
 
-@pytest.mark.parametrize(("tokens", "stretches"), [(127, True), (8 * 32, True), (8 * 32 + 1, False), (8 * 129, False)])
-def test_packed_queries_are_stretched_if_the_sequences_may_all_have_the_same_few(tokens, stretches, launches):
-    q, k, v = inputs(8, tokens, 64, 32, 8, dim=128, device="cpu")
-    offsets = torch.zeros(9, dtype=torch.int32)
-    attention(q[0], k, v, cu_seqlens_q=offsets, cache_seqlens=offsets[1:])
+def launch_packed(tokens, most, dtype=torch.bfloat16, **options):
+    """Eight sequences, with four rows for each query."""
+    q, k, _ = inputs(8, tokens, 64, 32, 8, dim=128, device="cpu")
+    offsets, k = torch.zeros(9, dtype=torch.int32), k.to(dtype)
+    attention(q[0], k, k, cu_seqlens_q=offsets, max_seqlen_q=most, cache_seqlens=offsets[1:], **options)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "most", "stretches"),
+    [(127, None, True), (256, 32, True), (256, 33, False), (256, None, False), (8 * 129, 129, False), (32, 4, False)],
+)
+def test_packed_queries_are_stretched_if_the_sequences_may_all_have_the_same_few(tokens, most, stretches, launches):
+    launch_packed(tokens, most)
     assert [launch.variant.stretches for launch in launches] == [stretches]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "most", "invariant", "kinds"),
+    [
+        (30, 4, False, "short"),
+        (30, 4, True, "short"),
+        (30, 5, False, "short tall"),
+        (40, 5, False, "tall"),
+        (40, 5, True, "short tall"),
+        *((30, most, False, "short tall") for most in (None, 0, -1, 2**40, torch.tensor(4))),
+    ],
+)
+def test_max_seqlen_q_leaves_out_the_tiles_that_a_packed_call_does_not_need(tokens, most, invariant, kinds, launches):
+    launch_packed(tokens, most, batch_invariant=invariant)
+    launch_packed(tokens, most, torch.float8_e4m3fn, batch_invariant=invariant)
+    both, *fp8 = (launch.variant for launch in launches)
+    assert (both.short_tiles, both.tall_tiles) == ("short" in kinds, "tall" in kinds)
+    assert sorted("tall" if each.tall_tiles else "short" for each in fp8) == kinds.split()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from tensorized.plain_attention import exact
-from tensorized.serving_batches import DECODES, LATENT, MIXED, PAIRED, Batch
+from tensorized.serving_batches import DECODES, LATENT, MIXED, PAIRED, Batch, assert_within_rounding
 
 from attnbench.impls.tensorized import attention, flash_attn_with_kvcache
 
@@ -17,6 +17,15 @@ both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], 
 @pytest.mark.parametrize("options", [{}, {"fp8": True}, LATENT, PAIRED], ids=["bf16", "fp8", "latent", "paired"])
 def test_a_sequence_gets_the_same_bits_alone_and_in_a_batch(options):
     Batch(MIXED + DECODES * 8, **options).assert_invariant(range(len(MIXED)), causal=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"dim": 64, "page_size": 3}, {"fp8": True}, LATENT], ids=str)
+def test_packed_decodes_get_the_same_bits_with_and_without_max_seqlen_q(options):
+    batch = Batch([*DECODES, (0, 50), (2, 1700), (2, 5000)], **options)
+    batch.assert_invariant([*range(len(DECODES)), 8, 9], (1, 30), causal=True)
+    # Without the hint, the call has a kernel that takes chunks too.
+    hinted, unhinted = (batch.attend(batch_invariant=True, max_seqlen_q=most) for most in (2, None))
+    assert all(map(torch.equal, hinted, unhinted))
 
 
 # From one copy to 150, the plan goes from a part for each segment to whole tiles.
@@ -196,7 +205,7 @@ def test_outputs_without_an_lse_get_the_same_bits_in_any_batch():
         return attention(q[:count], batch.k, batch.v, **own, batch_invariant=True)
 
     right, _, size = exact(*batch.sequence(0))
-    assert ((first(1) - right).abs() <= 1.5 * torch.finfo(q.dtype).eps * size).all()
+    assert_within_rounding(first(1), right, size)
     whole = first(70)
     assert all(torch.equal(first(count), whole[:count]) for count in (1, 12, 30, 41))
 

@@ -8,11 +8,11 @@ import torch
 from feature_cases import trial
 from tensorized.caches import integers
 from tensorized.plain_attention import draw, exact
-from tensorized.serving_batches import DECODES, LATENT, MIXED, PAIRED, Batch
+from tensorized.serving_batches import DECODES, LATENT, MIXED, PAIRED, Batch, assert_within_rounding
 
 from attnbench.cases.case import Case, InputRecipe
 from attnbench.cases.problem import Problem
-from attnbench.impls.tensorized import flash_attn_varlen_func, flash_attn_with_kvcache
+from attnbench.impls.tensorized import attention, flash_attn_varlen_func, flash_attn_with_kvcache
 
 pytestmark = pytest.mark.hopper
 both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
@@ -60,7 +60,7 @@ def test_gathered_pages_whose_distance_does_not_fit_in_32_bits():
     table = torch.arange(300, device="cuda").int()[None] % 3 // 2
     out = flash_attn_with_kvcache(q, k, with_page_stride(v, 2**31), block_table=table, causal=True)
     right, _, size = exact(q, k[table, 0], v[table, 0], causal=True)
-    assert ((out - right).abs() <= 1.5 * torch.finfo(q.dtype).eps * size).all()
+    assert_within_rounding(out, right, size)
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -256,6 +256,18 @@ def test_latent_attention_needs_v_inside_k():
         batch.attend()
 
 
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize(
+    "options", [{}, {"dim": 64, "page_size": 1}, {"fp8": True}, {"fp8": True, "dim": 256, "heads": 6}], ids=str
+)
+def test_sequences_may_have_more_or_fewer_queries_than_max_seqlen_q_says(options, invariant):
+    # The last batch has 20 queries for each sequence, so its lengths seem equal under that hint.
+    for lengths in (MIXED, [(40, 30_000)] * 30 + DECODES, [(1, 9000), (0, 5), (76, 4000), (3, 700)]):
+        batch = Batch(lengths, **options)
+        for most in (1, 20):
+            batch.assert_right(batch.attend(causal=True, max_seqlen_q=most, batch_invariant=invariant), causal=True)
+
+
 def test_one_graph_serves_every_step():
     batch, graph = Batch(MIXED), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -305,7 +317,7 @@ def test_seqused_k_shortens_packed_keys():
     out = flash_attn_varlen_func(q, k, v, cu_q, cu_k, 30, 567, causal=True, seqused_k=used)
     for rows, keys in ((slice(0, 20), slice(0, 250)), (slice(20, 50), slice(333, 900))):
         right, _, size = exact(q[None, rows], k[None, keys], v[None, keys], causal=True)
-        assert ((out[rows] - right).abs() <= 1.5 * torch.finfo(q.dtype).eps * size).all()
+        assert_within_rounding(out[rows], right, size)
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 16])
@@ -316,3 +328,12 @@ def test_wild_offsets_lengths_and_tables_stay_inside_the_tensors(page_size):
     batch.arguments["cache_seqlens"] = integers([2**31 - 1, -(2**31), 300, 5], batch.q)
     batch.arguments["block_table"][:, ::2] = -(2**31)
     assert batch.attend()[0].isfinite().all()
+
+
+@pytest.mark.parametrize("options", [{}, {"fp8": True}, LATENT], ids=["bf16", "fp8", "latent"])
+def test_sequences_that_overlap_do_not_overrun_the_slots_of_batch_invariant_mode(options):
+    # Every other sequence has the only query, and the same keys.
+    batch = Batch([(1, 40_000)], **options)
+    places = {name: each[[0] * 600] for name, each in batch.arguments.items()}
+    places["cu_seqlens_q"] = integers([0, 1] * 300 + [1], batch.q)
+    batch.assert_right(attention(batch.q, batch.k, batch.v, **places, batch_invariant=True, return_lse=True))

@@ -15,6 +15,7 @@ MAX_HEAD_DIM = 256
 OPEN = 2**29
 """A window's open side. Sequences are shorter, so that sums of three positions fit in 32 bits."""
 TENSORIZED, OFF, PORTABLE = "tensorized", "tensorized-off", "tensorized-portable"
+_LARGEST_HINT = 128
 _LOG2_E = math.log2(math.e)
 
 
@@ -57,6 +58,8 @@ class Options(NamedTuple):
     """Whether k and v are a KV cache, even if no other tensor says so."""
     appended: int = 0
     """How many keys of each sequence follow those that cache_seqlens counts."""
+    max_seqlen_q: int = 0
+    """The most queries that a packed sequence over a cache is said to have, or 0. One with more is still right."""
     num_splits: int = 0
     batch_invariant: bool = False
     mods: Mods | None = None
@@ -70,6 +73,14 @@ def window_of(window_size: Any) -> tuple[int, int]:
     except (TypeError, ValueError):
         raise ValueError(f"window_size must be two integers, not {window_size}") from None
     return cast(tuple[int, int], (left, right))
+
+
+def hint_of(max_seqlen_q: Any) -> int:
+    """Keeps only a small number. A large one says little, and a launch would be prepared anew for each such value.
+
+    A tensor is ignored too, since it would have to be read from the device.
+    """
+    return max_seqlen_q if isinstance(max_seqlen_q, int) and 0 < max_seqlen_q <= _LARGEST_HINT else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +119,16 @@ class Request:
     def least_rows(self) -> int:
         """The fewest rows that one KV head of a sequence has, if it has any. Unless packed, every one has as many."""
         return self.group * (1 if self.packed else self.seq_q)
+
+    @property
+    def most_queries(self) -> int:
+        """The most queries that a sequence is expected to have."""
+        return min(self.options.max_seqlen_q or self.seq_q, self.seq_q)
+
+    @property
+    def has_equal_queries(self) -> bool:
+        """Whether every sequence is expected to have `most_queries`."""
+        return not self.packed or self.seq_q == self.batch * self.most_queries
 
     @property
     def most_seen_keys(self) -> int:

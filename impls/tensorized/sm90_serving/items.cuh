@@ -55,10 +55,10 @@ DEVICE u32 place_rows(Tile& tile, const Params& p, const SequencePlan& plan, Ite
   const Sequence& s = plan.sequence;
   const u32 row_tiles = s.row_tiles(p), heads = p.kv_heads;
   tile.kv_head = number, tile.first_row = 0, tile.rows = s.rows(p);
-  if (!TALL_TILES || row_tiles == 1) return number;
+  if (__builtin_expect(row_tiles == 1, !TALL_TILES)) return number;
   u32 from_last;
-  if (item.width) {
-    // All tiles of a stretch run at once.
+  if (!TALL_TILES || item.width) {
+    // All tiles of a stretch run at once, and a sequence rarely has several short tiles.
     from_last = small_quotient(number, heads), tile.kv_head = number - from_last * heads;
   } else {
     const u32 section = clamp(u32(p.section_keys) / max(s.end_key - s.first_key, 1), 1, heads);

@@ -55,7 +55,7 @@ DEVICE bool fit_one_wave(SequencePlan& plan, const Params& p, const Costs& costs
     const u32 count = (tiles.count * (split.parts - 1) + split.long_tiles) * p.kv_heads;
     items += count, split_items += split.parts > 1 ? count : 0, longest = fmaxf(longest, split.length);
   }
-  const float merge = split_items ? 2.7f + ratio(0.6f * Costs::MERGE * split_items, cluster_count()) : 0;
+  const float merge = split_items ? Costs::merge(ratio(TILE_ROWS * split_items, cluster_count())) : 0;
   const float time = items << halved > blocks ? INF : longest * (halved ? Costs::HALF : 1) + merge;
   // A positive float orders as its bits do, and the low ones say whose it is.
   const u32 best = __reduce_min_sync(ALL_LANES, __float_as_uint(time) & ~31 | lane());

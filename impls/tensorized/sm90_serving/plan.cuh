@@ -237,7 +237,7 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
     if constexpr (INVARIANT && GUIDED) {
       // Segments that can't be summed in a block need their slots, so the others must keep to their own share.
       const u32 wanted = segments.summed ? SplitCounts(plan, costs).parts * costs.tile_rows : 0;
-      if (wanted + optional_slots.add(wanted, scratch.warp_sums[3]) > p.slot_count) plan.early_parts = plan.late_parts = 1;
+      if (wanted + optional_slots.add(wanted, scratch.warp_sums[3]) > p.optional_slots) plan.early_parts = plan.late_parts = 1;
     }
     if constexpr (INVARIANT) keep_segments(plan, segments);
 
@@ -247,8 +247,8 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
     if (threadIdx.x == 0) schedule.first_queue = first_queue, schedule.first_item = first_item, schedule.width = width;
     const u64 first_slots = slots.add(own_slots, scratch.warp_sums[1]), end_slots = first_slots + own_slots;
     plan.first_slot = u32(first_slots), plan.first_split_row = first_slots >> 32;
-    // Sequences for which no slots are left stay whole.
-    if (!INVARIANT && u32(end_slots) > p.slot_count) plan.early_parts = plan.late_parts = plan.items = 1, parts = 0;
+    // Sequences for which no slots are left stay whole. Batch-invariant mode has enough, unless the arguments are wrong.
+    if (u32(end_slots) > p.all_slots) plan.early_parts = plan.late_parts = plan.items = 1, parts = 0;
     if (parts) atomicMax(&schedule.all_split_rows, int(end_slots >> 32)), atomicAdd(&schedule.all_parts, CLUSTER * parts << plan.halved);
     if (parts) atomicMax(&schedule.most_parts, max(int(plan.early_parts), int(plan.late_parts)));
 

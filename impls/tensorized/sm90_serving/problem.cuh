@@ -72,7 +72,8 @@ struct Params {
   int appended;                               // keys in the cache that cache_seqlens doesn't count yet
   int section_keys;                           // how many keys, over all heads, fit in L2 together
   int own_plans;                              // how far apart the blocks' copies of `plans` are; 0 if they share one
-  int slot_count;                             // for the splits that the plan is free to leave out
+  int optional_slots;                         // for the splits that the plan is free to leave out
+  int all_slots;                              // with those for segments that must each be a part
   int most_segments;                          // of a tile, if INVARIANT
   float scale;          // for softcap, the factor inside tanh; otherwise in log2 units
   float cap;            // in log2 units
@@ -122,7 +123,7 @@ struct alignas(16) Sequence {
   DEVICE int diagonal() const { return end_key - seq_q; }
   DEVICE int key_blocks() const { return divide_up(end_key - first_key, BLOCK_KEYS); }
   DEVICE int rows(const Params& p) const { return seq_q * p.group; }
-  DEVICE int row_tiles(const Params& p) const { return TALL_TILES ? divide_up(rows(p), TILE_ROWS) : seq_q > 0; }
+  DEVICE int row_tiles(const Params& p) const { return divide_up(rows(p), TILE_ROWS); }
 
   // The blocks of keys that any row of a tile sees.
   DEVICE BlockRange blocks(const Params& p, int row_tile) const {

@@ -105,7 +105,7 @@ DEVICE void plan_first_tile(const Params& p, Schedule& schedule, PlanScratch& sc
   cluster_arrive();
   plan_sequences(p, schedule, scratch, [&](const SequencePlan& plan, int queue, u32 width) {
     const Item item(schedule.first_item, width);
-    bool has_it = plan.sequence.seq_q && item.index_in(plan, queue) < plan.items && (width || (plan.sequence.row_tiles(p) == 1) == queue);
+    bool has_it = plan.sequence.seq_q && item.index_in(plan, queue) < plan.items && (width || queue_of(plan.sequence.row_tiles(p)) == queue);
     const ItemParts parts(plan, has_it ? item.index_in(plan, queue) : 0);
     if constexpr (HANDOVERS) has_it = has_it && !parts.is_empty();
     if constexpr (STRETCHES) {

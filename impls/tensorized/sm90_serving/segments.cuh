@@ -40,11 +40,11 @@ struct Segments {
   }
 
   // A part's fixed cost grows with its rows, and counts twice as much beside the quicker reads of an FP8 cache.
-  // So a sequence with more work, which fills the GPU sooner too, gets segments of up to twice the least length.
+  // So a sequence with more work, which fills the GPU sooner too, gets longer segments.
   static DEVICE int count_short(u32 all_rows, u32 keys) {
-    const u32 counted_keys = min(keys, 2 * LEAST_SEGMENT_KEYS * MOST_SEGMENTS);
-    const u32 extra = counted_keys * min(all_rows, 4096) / (FP8_CACHE ? 256 : 512);
-    const u32 length = LEAST_SEGMENT_KEYS + min(extra, LEAST_SEGMENT_KEYS);
+    constexpr u32 LONGEST = 2048;
+    const u32 counted_keys = min(keys, LONGEST * MOST_SEGMENTS);
+    const u32 length = min(LEAST_SEGMENT_KEYS + counted_keys * min(all_rows, 4096) / (FP8_CACHE ? 256 : 512), LONGEST);
     return small_quotient(counted_keys + length / 2, length);
   }
 
@@ -52,7 +52,7 @@ struct Segments {
   DEVICE int count_latent(u32 rows, u32 keys, u32 last_wave) const {
     const u32 to_fill = small_quotient(cluster_count(), last_wave);
     if (wave_tiles) return min(divide_up(keys, 4096), to_fill);
-    const u32 length = rows <= 64 ? 1664 + 8 * rows : 2688 + 4 * min(rows, 512);
+    const u32 length = rows <= 64 ? min(48 * max(rows, 16), 1664 + 8 * rows) : 2688 + 4 * min(rows, 512);
     const u32 room = small_quotient(LATENT_SLOTS, rows > 64 ? divide_up(rows, 64) * 64 : rows);
     return min(divide_up(keys, length), max(room, min(to_fill, 2)));
   }
@@ -64,7 +64,9 @@ struct Segments {
     const u32 length = s.seq_q <= STRETCH_QUERIES ? clamp(190 * last_wave, 1100, 2200) : 1500;
     // A cut costs little if the tile has half of the rows, or if only a last wave makes it.
     // Otherwise segments are longer where there are many, since more of their sums then go through L2.
-    const u32 most = wave_tiles || s.rows(p) <= 64 ? keys / LEAST_SEGMENT_KEYS : max(min(keys / length, 4), keys / (length + 300));
+    u32 most = max(min(keys / length, 4), keys / (length + 300));
+    if (s.rows(p) <= 64) most = keys / LEAST_SEGMENT_KEYS;
+    if (wave_tiles) most = keys / 1024;
     // A power of two can be shared out evenly in the most ways.
     const u32 by_length = 1u << 31 - __clz(max(most, 1));
     // A few waves of long tiles are hard to balance against other sequences, unless they can be halved.

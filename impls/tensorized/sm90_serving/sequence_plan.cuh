@@ -24,6 +24,9 @@ static_assert(sizeof(SequencePlan) == 64 && sizeof(SplitRow) == 32, "serving.py 
 
 DEVICE SequencePlan* plans_of(const Params& p) { return p.plans + blockIdx.x * p.own_plans; }
 
+// Chunks go to queue 0, and decodes to queue 1: see plan.cuh.
+DEVICE int queue_of(int row_tiles) { return !TALL_TILES || row_tiles == 1; }
+
 // Times are counted in the time that the tensor cores take for one block of keys.
 struct Costs {
   // A tile that shares its keys with no other waits for HBM, which takes this much longer than the products.
@@ -36,6 +39,9 @@ struct Costs {
   // Writing a full tile's partial results, and reading them back.
   static constexpr float MERGE = 10.f * TILE_ROWS / CLUSTER * VALUE_DIM / KEY_VALUE_BYTES;
 
+  // What splitting adds to a launch of one wave, if each block leaves partial results for this many rows.
+  static DEVICE float merge(float rows) { return 2.6f + 0.8f * MERGE / TILE_ROWS * rows; }
+
   int queue, tiles, tile_rows;
   float per_block, longest_tile, all_tiles;
 
@@ -44,7 +50,7 @@ struct Costs {
   DEVICE Costs(const Params& p, const Sequence& s, const Segments& segments) {
     const int row_tiles = s.row_tiles(p);
     tiles = row_tiles * p.kv_heads, tile_rows = min(s.rows(p), TILE_ROWS);
-    queue = !TALL_TILES || row_tiles == 1, per_block = queue ? HBM : 1;
+    queue = queue_of(row_tiles), per_block = queue ? HBM : 1;
     const float first = tile(p, s, 0), last = tile(p, s, row_tiles - 1);
     longest_tile = fmaxf(first, last), all_tiles = tiles * (first + last) / 2;
     if constexpr (LATENT && INVARIANT) {
@@ -91,7 +97,7 @@ DEVICE bool halves_pay(const Costs& costs, int segments, float blocks) {
   if (!HALVES || costs.tile_rows <= 64 || blocks < 2) return false;
   const auto time = [&](float most) {
     const int parts = parts_of_runs(segments, limit_parts(most, costs.longest_tile, costs.shortest_part()));
-    return ratio(costs.longest_tile, parts) + (parts > 1 ? 4 : 0);
+    return ratio(costs.longest_tile, parts) + (parts > 1 ? Costs::merge(costs.tile_rows) : 0);
   };
   return Costs::HALF * time(blocks / 2) < time(blocks);
 }

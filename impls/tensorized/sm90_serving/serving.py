@@ -66,7 +66,7 @@ def serves(r: Request, gpu: GpuSpec) -> bool:
 
 def _optional_slots(r: Request, gpu: GpuSpec, variant: ServingVariant) -> int:
     """The slots for splits that only balance the work. The plan splits fewer tiles if they run out."""
-    return gpu.multiprocessors // variant.cluster * min(16 * r.seq_q * r.group, 4 * variant.tile_rows)
+    return gpu.multiprocessors // variant.cluster * min(16 * r.seq_q * r.group, 4 * variant.consumer_rows)
 
 
 def _needed_slots(r: Request, gpu: GpuSpec, variant: ServingVariant, segments: int) -> int:
@@ -105,7 +105,8 @@ def _launch(r: Request, gpu: GpuSpec, tiling: ServingVariant, queries: range) ->
     box_rows = math.gcd(page_size, variant.block_keys) if paged else variant.block_keys
     segments = min(r.options.num_splits or MOST_SEGMENTS, MOST_SEGMENTS, -(-r.seq_k // LEAST_SEGMENT_KEYS))
     cuts = variant.invariant and segments > 1
-    sums = cuts and queries[-1] * r.group > SHORT_ROWS and not isinstance(variant, LatentVariant)
+    is_tall = variant.tall_tiles and queries[-1] * r.group > SHORT_ROWS
+    sums = cuts and is_tall and not isinstance(variant, LatentVariant)
     optional_slots = _optional_slots(r, gpu, variant) if sums or not variant.invariant else 0
     slots = optional_slots + (_needed_slots(r, gpu, variant, segments) if cuts else 0)
     # Blocks that write the same plans to the same place hold one another up.
@@ -130,7 +131,8 @@ def _launch(r: Request, gpu: GpuSpec, tiling: ServingVariant, queries: range) ->
         "least_q": queries[0],
         "most_q": queries[-1],
         "section_keys": SECTION_BYTES // (k.dtype.itemsize * (r.head_dim + r.value_dim)),
-        "slot_count": optional_slots,
+        "optional_slots": optional_slots,
+        "all_slots": slots,
         "own_plans": own_plans,
         "most_segments": segments,
         "by_group": divider(r.group),

@@ -16,7 +16,7 @@ struct Storage {
   char k[K_STAGES][KEY_PANELS][KV_PANEL_BYTES];
   char v[V_STAGES][VALUE_PANELS + ONES_PANEL][KV_PANEL_BYTES];
   u32 ones[ONES_PANEL ? 4 : 16 * ROW_BYTES / 4];  // after v, since the distance between panels is unsigned
-  RowSums row_sums[SHORT_TILES || (INVARIANT && Q_ALL_IN_REGISTERS) ? TILE_ROWS : 1];  // of a ShortTile's warps, or a SegmentStack's top
+  RowSums row_sums[SHORT_TILES || (INVARIANT && Q_ALL_IN_REGISTERS) ? 64 * WARPGROUPS : 1];  // of a ShortTile's warps, or a SegmentStack's top
   Schedule schedule;
   RingBarriers<1> q_ring[WARPGROUPS];
   RingBarriers<K_STAGES> k_ring;

@@ -26,7 +26,7 @@ DEVICE int equal_parts(const Costs& costs, const Segments& segments, int most) {
   if constexpr (INVARIANT) return parts_of_runs(segments.count, most);
   // The time that the split saves must pay for the merge. Once there is one, further parts cost little.
   const int parts = limit_parts(most, costs.longest_tile, 3);
-  return costs.longest_tile * (parts - 1) > parts * (2.5f + 2.5f / TILE_ROWS * costs.tile_rows) ? parts : 1;
+  return costs.longest_tile * (parts - 1) > parts * Costs::merge(costs.tile_rows) ? parts : 1;
 }
 
 // What the choice of stretches depends on, over some of the batch's sequences. Times are rounded up.

@@ -18,7 +18,7 @@ _LEAST_BOX_ROWS = 8
 
 # The limits of batch-invariant mode, which segments.cuh describes.
 MOST_SEGMENTS = 32
-LEAST_SEGMENT_KEYS = 1024
+LEAST_SEGMENT_KEYS = 640
 """A tile has at most one segment for this many keys, rounded up."""
 LATENT_SLOTS = 2048
 """The most slots that one KV head of a latent sequence takes, unless it has over half as many rows."""
@@ -39,7 +39,7 @@ PARAMS = c_struct(
     (STRIDES, "q_strides k_strides v_strides out_strides"),
     (I32, "batch heads kv_heads group head_dim value_dim seq_q least_q most_q seq_k left right slopes_per_batch"),
     (I32, "cache_entries page_size table_width box_rows appended section_keys"),
-    (I32, "own_plans slot_count most_segments"),
+    (I32, "own_plans optional_slots all_slots most_segments"),
     (F32, "scale cap"),
     (DIVIDER, "by_group by_page_size"),
     (c_struct("RowIndexing", (U32, "unit page row")), "k_indexing v_indexing"),
@@ -60,7 +60,10 @@ class ServingVariant(ForwardFeatures):
     short_tiles: bool = False
     """Whether sequences of up to SHORT_ROWS rows go to short_tile.cuh."""
     tall_tiles: bool = True
-    """Whether there may be others. A launch brings only a kernel's first 64 KB to L2, so unused code costs time."""
+    """Whether longer ones go to wgmma, or else are cut into short tiles.
+
+    A launch brings only a kernel's first 64 KB to L2, so unused code costs time.
+    """
     invariant: bool = False
     """Whether a sequence gets the same bits in any batch: see segments.cuh."""
     stretches: bool = False
@@ -93,8 +96,12 @@ class ServingVariant(ForwardFeatures):
         return 128 * (1 + (self.gather_warps > 1) + self.warpgroups + self.fp8_cache)
 
     @property
-    def tile_rows(self) -> int:
+    def consumer_rows(self) -> int:
         return 64 * self.warpgroups * self.cluster
+
+    @property
+    def tile_rows(self) -> int:
+        return self.consumer_rows if self.tall_tiles else SHORT_ROWS
 
     @property
     def fp16_slots(self) -> bool:
@@ -126,9 +133,9 @@ class ServingVariant(ForwardFeatures):
         raw_panels = self.raw_stages * (-(-key_panels // 2) - (-value_panels // 2))
         cache_rows = self.block_keys * (self.k_stages * key_panels + self.v_stages * value_panels + raw_panels)
         ones_rows = self.block_keys * self.v_stages if self.ones_panel else 16
-        rows = self.tile_rows * (key_panels + self.stack_panels) + cache_rows + ones_rows
+        rows = self.consumer_rows * (key_panels + self.stack_panels) + cache_rows + ones_rows
         has_row_sums = self.short_tiles or (self.invariant and 16 * self.q_register_steps == self.dim)
-        return 128 * rows + 16 * self.tile_rows * has_row_sums + _SCHEDULE_BYTES
+        return 128 * rows + 16 * self.consumer_rows * has_row_sums + _SCHEDULE_BYTES
 
     def _own_macros(self) -> dict[str, int]:
         # A block starts with 168 registers for each of three warpgroups, or 128 for each of four.
@@ -206,10 +213,6 @@ class Fp8DecodeVariant(ServingVariant):
         return 128 + 32 * self.consumer_warps
 
     @property
-    def tile_rows(self) -> int:
-        return 16
-
-    @property
     def shared_bytes(self) -> int:
         cache = self.raw_stages * self.block_keys * 128 * (-(-self.dim // 128) - (-self.value_dim // 128))
         return cache + self.tile_rows * (2 * self.dim + self.consumer_warps * self.slot_bytes + 32) + _SCHEDULE_BYTES
@@ -252,13 +255,22 @@ def _is_invariant(r: Request) -> bool:
 def _may_stretch(r: Request, gpu: GpuSpec) -> bool:
     """The code for stretches slows a kernel's start, so it is left out where the queues balance the work well enough.
 
-    They do in a large batch, and for the segments of one or two sequences.
+    They do in a large batch, and for the segments of a single sequence.
     """
     is_small = r.batch <= min(gpu.multiprocessors // r.kv_heads, _STRETCH_SEQUENCES)
-    suits = is_small and (r.batch > 2 or not _is_invariant(r))
-    # Packed sequences probably have equally many queries if the total allows that.
-    queries = r.seq_q // r.batch if r.packed and r.seq_q % r.batch == 0 else r.seq_q
-    return suits and queries <= STRETCH_QUERIES and r.group * r.seq_q > SHORT_ROWS
+    suits = is_small and (r.batch > 1 or not _is_invariant(r))
+    # Packed sequences of unequal lengths rarely have the same tiles, unless they are few.
+    queries = r.most_queries if r.has_equal_queries else r.seq_q
+    return suits and queries <= STRETCH_QUERIES and r.group * r.most_queries > SHORT_ROWS
+
+
+def _kinds_of_tile(r: Request) -> tuple[bool, bool]:
+    """Whether the call wants short tiles, and whether tall ones. Either kind is right for any sequence by itself."""
+    # Padding can make packed lengths seem equal, and in batch-invariant mode a sequence must still get its own kind.
+    fewest_rows = r.group * r.most_queries if r.has_equal_queries and not _is_invariant(r) else r.least_rows
+    # The same bits in any chunking, which num_splits promises, need the same arithmetic for tiles of any height.
+    short = not r.options.num_splits and fewest_rows <= SHORT_ROWS
+    return short, not short or r.group * r.most_queries > SHORT_ROWS
 
 
 def choose_tilings(r: Request, gpu: GpuSpec) -> list[tuple[ServingVariant, range]]:
@@ -267,17 +279,15 @@ def choose_tilings(r: Request, gpu: GpuSpec) -> list[tuple[ServingVariant, range
     def narrowest(tilings: tuple[ServingVariant, ...]) -> ServingVariant:
         return next(each for each in tilings if each.dim >= r.head_dim and each.value_dim >= r.value_dim)
 
-    every, stretches = range(1, r.seq_q + 1), _may_stretch(r, gpu)
+    every, stretches, (short, tall) = range(1, r.seq_q + 1), _may_stretch(r, gpu), _kinds_of_tile(r)
     # Batch-invariant stretches need handovers, which only latent attention and the tilings with short tiles have.
     plain_stretches = stretches and not _is_invariant(r)
     if r.cache and r.cache.fp8:
-        # A sequence's own length decides, so it meets the same kernel in any batch. But the same bits in any chunking,
-        # which num_splits promises, need one kernel for all lengths.
         widening = replace(narrowest(_FP8_TILINGS), stretches=plain_stretches)
-        decode = narrowest(_FP8_DECODE_TILINGS)
-        few = 0 if r.options.num_splits else decode.tile_rows // r.group
-        shares = ((widening, every[few:]), (decode, every[:few]))
-        return [(tiling, queries) for tiling, queries in shares if queries and (r.packed or r.seq_q in queries)]
+        decode, few = narrowest(_FP8_DECODE_TILINGS), SHORT_ROWS // r.group
+        if short and tall:
+            return [(widening, every[few:]), (decode, every[:few])]
+        return [(decode if short else widening, every)]
     # Clusters would take several KV heads in another order, and so give other rows the last wave's segments.
     rows = r.group if _is_invariant(r) and r.kv_heads > 1 else r.least_rows
     tiling = narrowest((*_TILINGS, _LATENT if rows % _PAIRED_LATENT.tile_rows else _PAIRED_LATENT))
@@ -288,9 +298,6 @@ def choose_tilings(r: Request, gpu: GpuSpec) -> list[tuple[ServingVariant, range
         return [(replace(tiling, stretches=plain_stretches), every)]
     if r.options.batch_invariant and not r.options.num_splits:
         tiling = _for_segments(tiling)
-    # The same bits in any chunking, which num_splits promises, need the same arithmetic for tiles of any height.
-    short = not r.options.num_splits and r.least_rows <= SHORT_ROWS
-    tall = not short or r.group * r.seq_q > SHORT_ROWS
     tiling = replace(tiling, short_tiles=short, tall_tiles=tall, stretches=stretches)
     return [(tiling if _by_tma(r) else _for_gathering(tiling), every)]
 
