@@ -105,6 +105,12 @@ def test_stretches_are_chosen_only_where_one_pass_plans_the_whole_batch(launches
     assert [launch.variant.stretches for launch in launches] == [True, False]
 
 
+def test_in_batch_invariant_mode_only_a_single_sequence_goes_without_stretches(launches):
+    for batch in (1, 2):
+        attention(*inputs(batch, 32, 64, 4, 1, dim=128, device="cpu"), batch_invariant=True)
+    assert [launch.variant.stretches for launch in launches] == [False, True]
+
+
 def launch_packed(tokens, most, dtype=torch.bfloat16, **options):
     """Eight sequences, with four rows for each query."""
     q, k, _ = inputs(8, tokens, 64, 32, 8, dim=128, device="cpu")
