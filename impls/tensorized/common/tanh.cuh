@@ -34,6 +34,12 @@ DEVICE bool are_small(const float* values, float factor) {
   return __all_sync(ALL_LANES, fabsf(largest[0] * factor) < SMALL_TANH);
 }
 
+// The short way through scaled_tanh, for values that are_small.
+template <int N>
+DEVICE void scaled_small_tanh(float* values, float factor) {
+  UNROLL for (int i = 0; i < N; ++i) values[i] = small_tanh(values[i] * factor);
+}
+
 // Replaces each value with tanh(value * scale). Scores mostly stay well below their cap, and a warp that has only such
 // scores skips the exponentials. A value's result doesn't depend on which way its warp goes. More than 32 values are
 // taken in groups, since the two ways would spill registers.
@@ -45,7 +51,7 @@ DEVICE void scaled_tanh(float (&values)[N], float scale) {
   UNROLL for (int first = 0; first < N; first += GROUP) {
     float* group = values + first;
     if (__builtin_expect(are_small<GROUP>(group, factor), 1)) {
-      UNROLL for (int i = 0; i < GROUP; ++i) group[i] = small_tanh(group[i] * factor);
+      scaled_small_tanh<GROUP>(group, factor);
     } else {
       UNROLL for (int i = 0; i < GROUP; ++i) group[i] = any_tanh(group[i] * factor);
     }

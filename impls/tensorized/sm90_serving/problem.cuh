@@ -73,7 +73,7 @@ struct Params {
   int section_keys;                           // how many keys, over all heads, fit in L2 together
   int own_plans;                              // how far apart the blocks' copies of `plans` are; 0 if they share one
   int optional_slots;                         // for the splits that the plan is free to leave out
-  int all_slots;                              // with those for segments that must each be a part
+  int all_slots;                              // those, and the slots of tiles whose every segment is a part
   int most_segments;                          // of a tile, if INVARIANT
   float scale;          // for softcap, the factor inside tanh; otherwise in log2 units
   float cap;            // in log2 units

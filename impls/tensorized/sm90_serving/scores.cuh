@@ -47,9 +47,7 @@ struct ScoreSteps {
   }
 
   template <int N>
-  DEVICE void cap_small(float (&scores)[N]) const {
-    UNROLL for (float& score : scores) score = small_tanh(score * (scale() * TANH_FACTOR));
-  }
+  DEVICE void cap_small(float (&scores)[N]) const { scaled_small_tanh<N>(scores, scale() * TANH_FACTOR); }
 
   template <int N>
   DEVICE bool needs_mask(int key) const { return key > unmasked_to - 2 * N || (LEFT_WINDOW && key < unmasked_from); }
