@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnbench.impls.tensorized.common.kv_cache import LATENT_DIMS
 from attnbench.impls.tensorized.common.layouts import side_tensors
-from attnbench.impls.tensorized.common.request import OFF, PORTABLE, TENSORIZED, Options, hint_of, window_of
+from attnbench.impls.tensorized.common.request import OFF, PORTABLE, TENSORIZED, Options, as_query_hint, window_of
 from attnbench.impls.tensorized.flex.attention import Modifiers, attend_modified
 from attnbench.impls.tensorized.flex.tracing import Mod
 from attnbench.impls.tensorized.runtime import dispatch
@@ -92,7 +92,7 @@ def attention(
         impl=_flavour,
         cached=bool(cache or batch_invariant or q.shape[-1:] == LATENT_DIMS[:1]),
         batch_invariant=bool(batch_invariant),
-        max_seqlen_q=hint_of(max_seqlen_q) if cache and cu_seqlens_q is not None else 0,
+        max_seqlen_q=as_query_hint(max_seqlen_q) if cache and cu_seqlens_q is not None else 0,
     )
     if not (bias is None and mask is None and block_mask is None and score_mod is None):
         others = {"a KV cache": options.cached, "cu_seqlens": cu_seqlens_q is not None, "sinks": sinks is not None}

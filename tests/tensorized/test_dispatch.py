@@ -98,6 +98,14 @@ def test_a_serving_kernel_has_only_the_tiles_that_its_call_can_have(launches):
     assert kinds == [(True, False), (True, False), (False, True), (True, True), (False, True)]
 
 
+def test_a_single_packed_sequence_is_expected_to_have_all_the_queries(launches):
+    k, lengths = torch.zeros(1, 64, 2, 128, dtype=torch.bfloat16), torch.tensor([64], dtype=torch.int32)
+    for queries in (4, 5):
+        offsets = torch.tensor([0, queries], dtype=torch.int32)
+        attention(k.new_zeros(queries, 8, 128), k, k, cache_seqlens=lengths, cu_seqlens_q=offsets)
+    assert [(each.variant.short_tiles, each.variant.tall_tiles) for each in launches] == [(True, False), (False, True)]
+
+
 def test_stretches_are_chosen_only_where_one_pass_plans_the_whole_batch(launches):
     for batch in (128, 129):
         q, k, v = inputs(batch, 32, 64, 4, 1, dim=128, device="cpu")

@@ -75,10 +75,11 @@ def window_of(window_size: Any) -> tuple[int, int]:
     return cast(tuple[int, int], (left, right))
 
 
-def hint_of(max_seqlen_q: Any) -> int:
-    """Keeps only a small number. A large one says little, and a launch would be prepared anew for each such value.
+def as_query_hint(max_seqlen_q: Any) -> int:
+    """Returns max_seqlen_q if it is a small integer, and otherwise 0.
 
-    A tensor is ignored too, since it would have to be read from the device.
+    A large one says little, and a launch would be prepared anew for each such value. A tensor would have to be read
+    from the device.
     """
     return max_seqlen_q if isinstance(max_seqlen_q, int) and 0 < max_seqlen_q <= _LARGEST_HINT else 0
 
