@@ -1,7 +1,9 @@
 """Batches over a paged cache for the serving tests, and their checks against plain FP64 attention."""
 
+import contextlib
 import itertools
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from tensorized.caches import integers
@@ -20,6 +22,19 @@ DECODES = [(1, keys) for keys in (0, 1, 128, 129, 20_000, 900, 3000)]
 def assert_within_rounding(out, right, size, floor=0.0, what=""):
     """`right` and `size` come from exact()."""
     assert ((out - right).abs() <= 1.5 * torch.finfo(out.dtype).eps * size + floor).all(), what
+
+
+@contextlib.contextmanager
+def general_plan():
+    """Gives small batches the kernels of large ones, whose queues and stretches would otherwise need large tests."""
+    from attnbench.impls.tensorized.runtime import dispatch
+    from attnbench.impls.tensorized.sm90_serving import variant
+
+    with (
+        mock.patch.object(variant, "_SMALL_BATCH_SEQUENCES", 0),
+        mock.patch.object(dispatch, "_plan", dispatch._plan.__wrapped__),
+    ):
+        yield
 
 
 @dataclass
@@ -85,6 +100,8 @@ class Batch:
     def assert_invariant(self, sequences, copies=(1,), **options):
         out, lse = self.attend(batch_invariant=True, **options)
         self.assert_right((out, lse), **options)
+        with general_plan():
+            assert all(map(torch.equal, self.attend(batch_invariant=True, **options), (out, lse)))
         for i, count in itertools.product(sequences, copies):
             rows = slice(self.starts[i], self.starts[i + 1])
             own_out, own_lse = self.alone(i, count, batch_invariant=True, **options)
@@ -110,4 +127,9 @@ class Batch:
             torch.testing.assert_close(lse[:, rows], right_lse.float(), atol=1e-4, rtol=1e-5)
 
     def check(self, **options):
-        self.assert_right(self.attend(**options), **options)
+        chosen = self.attend(**options)
+        self.assert_right(chosen, **options)
+        with general_plan():
+            general = self.attend(**options)
+        if not all(map(torch.equal, general, chosen)):
+            self.assert_right(general, **options)

@@ -115,13 +115,47 @@ def test_stretches_are_chosen_only_where_one_pass_plans_the_whole_batch(launches
 
 def test_in_batch_invariant_mode_only_a_single_sequence_goes_without_stretches(launches):
     for batch in (1, 2):
-        attention(*inputs(batch, 32, 64, 4, 1, dim=128, device="cpu"), batch_invariant=True)
+        attention(*inputs(batch, 128, 8192, 64, 8, dim=128, device="cpu"), batch_invariant=True)
     assert [launch.variant.stretches for launch in launches] == [False, True]
+
+
+def launch_over_pages(batch, queries, keys, kv_heads, dim=128, **options):
+    """With eight rows for each query."""
+    q, k = (torch.zeros(*sizes, dim).bfloat16() for sizes in ((batch, queries, 8 * kv_heads), (1, 16, kv_heads)))
+    attention(q, k, k, block_table=torch.zeros(batch, keys // 16, dtype=torch.int32), **options)
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "kv_heads", "is_small"),
+    [
+        (2, 16, 2**17, 8, True),
+        (2, 17, 2**17, 8, False),
+        (4, 16, 2**14, 8, True),
+        (5, 16, 2**13, 8, False),
+        (16, 16, 2048, 8, True),
+        (17, 16, 256, 8, False),
+        (32, 4, 1024, 1, True),
+        (33, 4, 1024, 1, False),
+        (1, 500, 1024, 4, True),
+    ],
+)
+def test_a_batch_is_small_if_one_wave_suits_any_lengths_that_fit(batch, queries, keys, kv_heads, is_small, launches):
+    for invariant in (False, True):
+        launch_over_pages(batch, queries, keys, kv_heads, batch_invariant=invariant)
+    assert [launch.variant.small_batch for launch in launches] == [is_small] * 2
+
+
+def test_speculation_at_dim_64_gets_tiles_of_192_rows_if_they_need_no_more_padding(launches):
+    for queries in (16, 17, 24, 25, 48, 49, 240):
+        launch_over_pages(40, queries, 8192, 4, dim=64)
+    launch_over_pages(40, 24, 8192, 4, dim=64, batch_invariant=True)
+    launch_over_pages(40, 24, 8192, 4)
+    assert [launch.variant.tile_rows for launch in launches] == [128, 192, 192, 128, 192, 128, 128, 128, 128]
 
 
 def launch_packed(tokens, most, dtype=torch.bfloat16, **options):
     """Eight sequences, with four rows for each query."""
-    q, k, _ = inputs(8, tokens, 64, 32, 8, dim=128, device="cpu")
+    q, k, _ = inputs(8, tokens, 8192, 32, 8, dim=128, device="cpu")
     offsets, k = torch.zeros(9, dtype=torch.int32), k.to(dtype)
     attention(q[0], k, k, cu_seqlens_q=offsets, max_seqlen_q=most, cache_seqlens=offsets[1:], **options)
 

@@ -73,6 +73,40 @@ def test_chunks_with_fewer_tiles_than_the_gpu_has_blocks(seed):
     Batch(lengths, heads=source.choice([2, 6])).check(window_size=source.choice([(-1, 0), (-1, -1), (1000, 0)]))
 
 
+@pytest.mark.parametrize("options", [{}, {"page_size": 1}, {"dim": 64}, {"dim": 256}, {"fp8": True}], ids=str)
+@pytest.mark.parametrize("count", [1, 2, 5, 16, 31, 32, 33])
+def test_small_batches_of_any_mix(count, options):
+    source = random.Random(count)
+    queries = [source.choice([0, 1, 2, 7, 12, 20, 45]) for _ in range(count - 1)] + [17]
+    batch = Batch([(each, int(2 ** source.uniform(0, 12))) for each in queries], kv_heads=1, **options)
+    batch.check(causal=True)
+    batch.assert_invariant([count - 1], causal=True)
+
+
+def test_a_small_batch_in_which_no_sequence_has_a_query_writes_nothing():
+    batch = Batch([(40, 3000), (40, 500)])
+    batch.arguments["cu_seqlens_q"].zero_()
+    cu_q, lengths, table = batch.arguments.values()
+    out = torch.ones_like(batch.q)
+    flash_attn_varlen_func(
+        batch.q, batch.k, batch.v, cu_q, None, 40, 3000, block_table=table, seqused_k=lengths, out=out
+    )
+    assert (out == 1).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 6.0}, {"window_size": (900, 0)}], ids=str)
+@pytest.mark.parametrize(("count", "queries"), [(9, 17), (20, 22), (40, 24), (7, 33), (12, 48), (70, 41)])
+def test_speculation_in_tiles_of_192_rows(count, queries, options):
+    source = random.Random(count)
+    lengths = [(queries, int(source.lognormvariate(9, 1) / count**0.5)) for _ in range(count)]
+    Batch(lengths, heads=16, dim=64).check(**{"window_size": (-1, 0)} | options)
+
+
+def test_tiles_of_192_rows_take_sequences_that_only_seem_equal():
+    batch = Batch([(1, 9000), (0, 5), (8, 4000), (79, 700)] * 9, heads=16, dim=64)
+    batch.assert_right(batch.attend(causal=True, max_seqlen_q=22), causal=True)
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(3, 3), (7, 1), (48, 3), (130, 1)])
 def test_any_group(heads, kv_heads):
     Batch(MIXED, heads=heads, kv_heads=kv_heads).check(causal=True)
@@ -169,6 +203,23 @@ def test_softcap_with_sinks_over_split_keys(options, cap):
 @pytest.mark.parametrize("scale", [0.05, 0.0, -0.05])
 def test_a_cap_far_above_the_scores_keeps_the_mask_under_any_scale(scale):
     Batch(MIXED).check(window_size=(700, 0), softcap=30.0, softmax_scale=scale)
+
+
+# Scores in the thousands have fp32 roundings near the size of fp16's, so those cases are in bf16.
+@pytest.mark.parametrize(
+    ("cap", "scale", "dtype"),
+    [(50.0, scale, dtype) for scale in (0.1, 0.7) for dtype in (torch.bfloat16, torch.float16)]
+    + [(cap, scale, torch.bfloat16) for cap, scale in ((2000.0, 30.0), (1e4, 100.0), (1e30, 1.0))],
+    ids=str,
+)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_capped_scores_with_a_few_large_ones_and_rising_maxima(cap, scale, dim, dtype):
+    batch = Batch([(150, 5000), (33, 9000)], dim=dim, dtype=dtype)
+    batch.q, batch.k = batch.q.round(), batch.k.round()
+    # The last keys are taken first, so these meet a guess that scores are small, and maxima that are too low.
+    batch.k.flatten(0, 1)[torch.cat(batch.slots)[::701]] *= 8
+    batch.check(causal=True, softcap=cap, softmax_scale=scale)
+    batch.assert_invariant(range(2), (1, 20), causal=True, softcap=cap, softmax_scale=scale)
 
 
 def test_softcap_alibi_sinks_and_any_scale():

@@ -92,8 +92,14 @@ struct Softmax {
   // Takes a block's exponentials from FIRST to END, and rounds them into the left operand of the product with V.
   template <int FIRST = 0, int END = N, bool SHIFTED = false>
   DEVICE void exp_block(const float (&scores)[N], u32* weights) {
+    take_weights<FIRST, END>([&](int i) { return exp<SHIFTED>(scores, i); }, weights);
+  }
+
+  // The same, if `weight_of(i)` takes the exponential.
+  template <int FIRST, int END, class WeightOf>
+  DEVICE void take_weights(WeightOf weight_of, u32* weights) {
     UNROLL for (int i = FIRST; i < END; i += 2) {
-      const float low = exp<SHIFTED>(scores, i), high = exp<SHIFTED>(scores, i + 1);
+      const float low = weight_of(i), high = weight_of(i + 1);
       weights[i / 2] = pack(low, high);
       if constexpr (VECTOR_SUM) latest_sum[half_of(i)] = i < 4 ? low + high : latest_sum[half_of(i)] + low + high;
       else latest_largest = max_pairs(i ? latest_largest : LARGEST_WEIGHTS, weights[i / 2]);

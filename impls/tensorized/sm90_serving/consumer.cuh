@@ -4,6 +4,7 @@
 #include "sm90_serving/segment_sum.cuh"
 #include "sm90_serving/segments.cuh"
 #include "sm90_serving/short_tile.cuh"
+#include "sm90_serving/softcap.cuh"
 #include "sm90_serving/storage.cuh"
 
 static_assert(!SHORT_TILES || (!FP8_CACHE && KEY_WARPS == CONSUMER_WARPS));
@@ -19,7 +20,7 @@ struct Consumer {
   Ring<K_STAGES> k_ring{shared.k_ring};
   Ring<V_STAGES> v_ring{shared.v_ring};
   PingPong pingpong{warp / 4};
-  bool paired;  // whether both consumers work on this tile
+  bool paired;  // whether all consumers work on this tile
 
   ScoreProduct qk;
   ValueProduct pv;
@@ -30,7 +31,7 @@ struct Consumer {
   DEVICE void run() {
     for_each_tile(shared.schedule, [&](const Tile& tile) {
       if (is_short(tile)) return attend_short(tile);
-      paired = WARPGROUPS == 2 && uniform(tile.paired);
+      paired = WARPGROUPS > 1 && uniform(tile.paired);
       if (paired || warp < 4) return attend(tile);
       k_ring.count = (k_ring.count + uniform(tile.blocks)) % (2 * K_STAGES);
       v_ring.count = (v_ring.count + uniform(tile.blocks)) % (2 * V_STAGES);
@@ -58,13 +59,15 @@ struct Consumer {
     start_tile(tile, role);
 
     RowSums sums[2];
+    FusedCap cap(steps.scale(), p.cap);
     NO_UNROLL for (BlockCursor block(tile, role);; block.advance()) {
       wgmma_wait<1>(scores);
-      const bool defers_cap = steps.can_defer_cap(scores), is_ordinary = prepare_scores(steps, block, defers_cap);
-      if (!is_ordinary || !take_ordinary_block(steps, block, defers_cap)) {
-        if (!is_ordinary) release(k_ring), finish_values(!block.is_first);
+      const bool is_ordinary = prepare_scores(steps, block, cap.expects_small);
+      if (!is_ordinary || !take_ordinary_block(block, cap)) {
+        if (!FUSED_CAP && !is_ordinary) release(k_ring), finish_values(!block.is_first);
         Softmax<SCORES> ending = softmax;
-        settle_weights(block.starts_segment);
+        if constexpr (FUSED_CAP) settle_capped_weights(steps, block, cap, is_ordinary);
+        else settle_weights(block.starts_segment);
         if (block.ends_segment()) {
           const bool last = !INVARIANT || block.is_final();
           if (last) add_last_values(!block.starts_segment), ending = softmax;
@@ -121,7 +124,7 @@ struct Consumer {
   DEVICE void take_turn() const { if (paired) pingpong.wait(); }
   DEVICE void pass_turn() const { if (paired) pingpong.pass(); }
 
-  // A consumer that works alone arrives for the idle one too. It has no branch, which would delay the arrival.
+  // A consumer that works alone arrives for the idle ones too. It has no branch, which would delay the arrival.
   template <int STAGES>
   DEVICE void release(Ring<STAGES>& ring, bool held = true) const {
     if (lane() < held * (paired ? 1 : WARPGROUPS)) barrier_arrive(ring.empty());
@@ -155,18 +158,25 @@ struct Consumer {
   }
 
   // Returns whether the block is ordinary: one that can try the old row maxima. Such blocks mostly meet one branch here.
-  // A block that starts a segment has no old maxima, but goes the ordinary way if that is where the cap is applied.
-  DEVICE bool prepare_scores(const ScoreSteps& steps, const BlockCursor& block, bool defers_cap) {
-    if (__builtin_expect(!defers_cap, !CAPPED_LATE)) steps.modify(scores, block.key);
+  // Under a fused cap the scores stay as they are, and a block with a mask is not ordinary.
+  DEVICE bool prepare_scores(const ScoreSteps& steps, const BlockCursor& block, bool expects_small) {
+    if constexpr (!FUSED_CAP) steps.modify(scores, block.key);
     const bool frees_queries = !Q_ALL_IN_REGISTERS && block.is_final();
-    if (__builtin_expect(!(steps.needs_mask<SCORES>(block.key) | block.starts_segment | frees_queries), 1)) return true;
+    if (__builtin_expect(!(steps.needs_mask<SCORES>(block.key) | block.starts_segment | frees_queries), 1)) return !FUSED_CAP || expects_small;
     if (frees_queries) q_ring.release();
+    if constexpr (FUSED_CAP) return false;
     steps.mask(scores, block.key);
-    return CAPPED_LATE || !block.starts_segment;
+    return !block.starts_segment;
   }
 
-  // Returns whether that is all: the weights did not overflow, and no segment ends.
-  DEVICE bool take_ordinary_block(const ScoreSteps& steps, const BlockCursor& block, bool defers_cap) {
+  template <int FIRST, int END>
+  DEVICE void exp_block(FusedCap& cap, u32* to) {
+    if constexpr (FUSED_CAP) cap.guess_weights<FIRST, END>(softmax, scores, to);
+    else softmax.exp_block<FIRST, END>(scores, to);
+  }
+
+  // Returns whether that is all: the weights are right and did not overflow, and no segment ends.
+  DEVICE bool take_ordinary_block(const BlockCursor& block, FusedCap& cap) {
     release(k_ring);
     // The product with V still reads the last weights, so the first new ones wait in other registers.
     u32 early[EARLY_EXPS ? EARLY_EXPS / 2 : 1];
@@ -174,19 +184,16 @@ struct Consumer {
       // ptxas may put these exponentials off until after the wait for V, unless a branch depends on them. So one does,
       // and is never taken. If all of the block's exponentials are early, the last ones hide that branch's latency.
       constexpr int AWAITED = EARLY_EXPS < SCORES ? EARLY_EXPS : SCORES - 28;
-      softmax.exp_block<0, AWAITED>(scores, early);
+      exp_block<0, AWAITED>(cap, early);
       const bool never = softmax.has_negative_weight();
-      softmax.exp_block<AWAITED, EARLY_EXPS>(scores, early);
+      exp_block<AWAITED, EARLY_EXPS>(cap, early);
       fence_registers(early);
       if (__builtin_expect(__any_sync(ALL_LANES, never), 0)) v_ring.stop_reordering();
     }
-    finish_values(!(HANDOVERS || CAPPED_LATE) || !block.is_first);
+    finish_values(!HANDOVERS || !block.is_first);
     UNROLL for (int i = 0; i < EARLY_EXPS / 2; ++i) weights[i] = copied(early[i]);
-    static_assert(!SOFTCAP || !EARLY_EXPS);
-    // The exponentials stand in both branches, so that the cap's multiply-adds can run beside them.
-    if (__builtin_expect(defers_cap, 1)) steps.cap_small(scores), softmax.exp_block(scores, weights);
-    else softmax.exp_block<EARLY_EXPS, SCORES>(scores, weights);
-    if (__builtin_expect(softmax.overflowed() | block.ends_segment() | (CAPPED_LATE && block.starts_segment), 0)) return false;
+    exp_block<EARLY_EXPS, SCORES>(cap, weights);
+    if (__builtin_expect(softmax.overflowed() | block.ends_segment() | cap.guessed_wrong(), 0)) return false;
     softmax.accept_block();
     return true;
   }
@@ -197,5 +204,22 @@ struct Consumer {
       if (!starts_segment) pv.rescale(factors.of);
     }
     softmax.accept_block();
+  }
+
+  // Takes a block's weights from capped scores, unless those of an ordinary block stand.
+  DEVICE void settle_capped_weights(const ScoreSteps& steps, const BlockCursor& block, FusedCap& cap, bool was_ordinary) {
+    // With a branch round this release, ptxas 13.0 left the warp diverged at the votes below, and the kernel hung.
+    release(k_ring, !was_ordinary);
+    const bool caps = !was_ordinary || softmax.overflowed() || cap.guessed_wrong();
+    const RowPair bases = bases_of(softmax, block.starts_segment);
+    if (caps) {
+      cap.apply(scores, bases);
+      if (steps.needs_mask<SCORES>(block.key)) steps.mask(scores, block.key);
+    }
+    finish_values(!was_ordinary && !block.is_first);
+    move_maxima(softmax, bases, -1);
+    if (caps && !block.starts_segment) softmax.exp_block(scores, weights);
+    settle_weights(block.starts_segment);
+    move_maxima(softmax, bases, 1);
   }
 };

@@ -109,9 +109,9 @@ DEVICE void finish_block(const Params& p, Schedule& schedule, int warp) {
   if (!rows) return;
   meet<RESULTS_WRITTEN>();
   // Few rows usually have many parts each, and many rows have few, so threads share them out in three ways. That for
-  // many rows adds pairwise only up to six parts.
+  // many rows adds pairwise only up to six parts, and a small batch's kernel saves its code.
   constexpr int QUADS = TALL_TILES ? 2 : 1, FEW_PARTS = FP16_SLOTS ? 3 : 2;
-  const bool few_rows = rows_fit<4>(rows) || (PAIRWISE && schedule.most_parts > 6);
+  const bool few_rows = SMALL_BATCH || rows_fit<4>(rows) || (PAIRWISE && schedule.most_parts > 6);
   const bool medium_rows = TALL_TILES && !INVARIANT && !LATENT && few_rows && !rows_fit<2>(rows);
   const MergeThread thread(warp, TEAMS ? choose_log_teams<QUADS, 16 / QUADS>(rows, schedule.most_parts) : 0);
   const int index = thread.number * (medium_rows ? 4 : few_rows ? QUADS : 8) / (VALUE_DIM / 4);

@@ -57,8 +57,9 @@ DEVICE u32 place_rows(Tile& tile, const Params& p, const SequencePlan& plan, Ite
   tile.kv_head = number, tile.first_row = 0, tile.rows = s.rows(p);
   if (__builtin_expect(row_tiles == 1, !TALL_TILES)) return number;
   u32 from_last;
-  if (!TALL_TILES || item.width) {
-    // All tiles of a stretch run at once, and a sequence rarely has several short tiles.
+  if (!TALL_TILES || (SMALL_BATCH && !INVARIANT) || item.width) {
+    // All tiles of a stretch or a small batch run at once, and a sequence rarely has several short tiles.
+    // In batch-invariant mode a tile's number decides its segments, so a small batch must keep the usual order.
     from_last = small_quotient(number, heads), tile.kv_head = number - from_last * heads;
   } else {
     const u32 section = clamp(u32(p.section_keys) / max(s.end_key - s.first_key, 1), 1, heads);
@@ -164,14 +165,15 @@ DEVICE void describe(Tile& tile, const Params& p, const SequencePlan& plan, int 
   place_keys(tile, p, plan, place_rows(tile, p, plan, item, number), item, parts);
   if (halved) place_half(tile, half);
 
-  // Tiles that read the same keys at the same time all take both consumers. One with fewer rows would otherwise get so
+  // Tiles that read the same keys at the same time take all consumers. One with fewer rows would otherwise get so
   // far ahead that the keys came from HBM twice.
   const bool in_stretch = item.width > 1;
   const bool in_step = (in_stretch && s.row_tiles(p) > 1) || (s.row_tiles(p) == 2 && s.end_key - s.first_key > 2048);
   if constexpr (TALL_TILES && !LATENT) tile.paired = tile.rows > 64 || (in_step && !halved);
   // Such tiles still drift apart, and then keys that leave L2 first are gone too soon. That is only worth the risk where
   // it keeps handovers in L2. Latent tiles keep closer together.
-  tile.streams = (queue && !halved) || plan.crowded || (LATENT ? in_stretch || s.row_tiles(p) <= 4 : HANDOVERS && plan.stretch);
+  const bool reads_alone = (SMALL_BATCH ? s.row_tiles(p) == 1 : queue) && !halved;
+  tile.streams = reads_alone || plan.crowded || (LATENT ? in_stretch || s.row_tiles(p) <= 4 : HANDOVERS && plan.stretch);
   if constexpr (DESCALED) {
     const auto descale = [&](const float* factors) { return factors ? factors[i64(batch) * p.kv_heads + tile.kv_head] : 1; };
     tile.scale = p.scale * descale(p.k_descale), tile.v_descale = descale(p.v_descale);

@@ -8,7 +8,8 @@
 // blocks, and the two run side by side. A block whose queue is empty goes on to the other.
 //
 // A batch whose sequences all have the same few tiles may be cut into stretches instead: see stretches.cuh.
-// Chunks with fewer tiles than blocks are mostly planned by one_wave.cuh.
+// Chunks with fewer tiles than blocks are mostly planned by one_wave.cuh, and a small batch has a kernel with
+// a plan of its own: see small_batch.cuh.
 // In batch-invariant mode, keys can be split only between the segments of segments.cuh.
 //
 // Every block works out the same plan before it starts, one sequence for each thread.
@@ -34,14 +35,25 @@ DEVICE int late_parts(const Costs& costs, int segments, int count, float tile, f
 }
 
 struct PlanScratch {
-  Workload sorted[128];
+  union {
+    Workload sorted[128];
+    WaveLoad wave_loads[4][32];
+  };
   u32 sort_keys[128];
   u64 warp_sums[4][4];
   BatchShape shapes[4];  // of each warp's sequences
   u32 place_on_chip;
 };
 
-DEVICE void synchronize_planners() { asm volatile("bar.sync 4, 128;" ::: "memory"); }
+// The sum over this lane and all earlier ones.
+template <class Number>
+DEVICE Number sum_up_to_lane(Number sum) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const Number before = __shfl_up_sync(ALL_LANES, sum, distance);
+    if (lane() >= distance) sum += before;
+  }
+  return sum;
+}
 
 // Sums over the threads of the first warpgroup, in order, and carries the sum from one call to the next.
 struct PrefixSum {
@@ -49,11 +61,7 @@ struct PrefixSum {
 
   // Returns the sum of all earlier values. Consecutive calls must use different arrays.
   DEVICE u64 add(u64 value, u64* warp_sums) {
-    u64 sum = value;
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-      const u64 before = __shfl_up_sync(ALL_LANES, sum, distance);
-      if (lane() >= distance) sum += before;
-    }
+    u64 sum = sum_up_to_lane(value);
     // In a uniform register, it keeps the variants that gather from spilling.
     const int own_warp = uniform(threadIdx.x / 32);
     if (lane() == 31) warp_sums[own_warp] = sum;
@@ -129,8 +137,7 @@ template <class Sum>
 DEVICE void split_guided(SequencePlan& plan, const Params& p, const Costs& costs, const Segments& segments, QueuePlace place, bool is_planned,
                          Sum count_before) {
   const Sequence& s = plan.sequence;
-  // Every tile can have this many parts.
-  const int any_tile = segments.wave_tiles ? segments.wave_count : segments.count;
+  const int any_tile = segments.of_any_tile();
   const float deadline = is_planned ? 0 : split_early(plan, p, costs, any_tile, place);
   const u32 wanted = costs.tiles * plan.early_parts, before = count_before(wanted);
   if (is_planned) return;
@@ -177,6 +184,23 @@ struct SplitCounts {
     tiles = early + late, parts = early * plan.early_parts + late * plan.late_parts;
   }
 };
+
+// Gives the sequence its slots and split rows, and tells the merge. `sum_before` sums over the earlier sequences.
+template <class Sum>
+DEVICE void take_slots(SequencePlan& plan, const Params& p, Schedule& schedule, const Costs& costs, Sum sum_before) {
+  auto [split_tiles, parts] = SplitCounts(plan, costs);
+  const u64 own_slots = pair_of(parts * costs.tile_rows, split_tiles * costs.tile_rows);
+  const u64 first_slots = sum_before(own_slots), end_slots = first_slots + own_slots;
+  plan.first_slot = u32(first_slots), plan.first_split_row = first_slots >> 32;
+  // Sequences for which no slots are left stay whole. Batch-invariant mode has enough, unless the arguments are wrong.
+  if (u32(end_slots) > p.all_slots) plan.early_parts = plan.late_parts = plan.items = 1, parts = 0;
+  if (parts) atomicMax(&schedule.all_split_rows, int(end_slots >> 32)), atomicAdd(&schedule.all_parts, CLUSTER * parts << plan.halved);
+  if (parts) atomicMax(&schedule.most_parts, max(int(plan.early_parts), int(plan.late_parts)));
+}
+
+DEVICE u32 count_items(const SequencePlan& plan, const Costs& costs) {
+  return plan.early_tiles * plan.early_parts + (costs.tiles - plan.early_tiles) * plan.late_parts << plan.halved;
+}
 
 // The first warpgroup calls this. Each thread shows its plans to `start`.
 template <class Start>
@@ -229,7 +253,7 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
       const u32 blocks = max(queue ? cluster_count() - first_blocks : first_blocks, 1);
       const auto count_before = [&](u32 wanted) { return of_queue(queue, early_items.add(in_queue(queue, wanted), scratch.warp_sums[2])); };
       plan.split_all(1);
-      const bool is_planned = (ONE_WAVE && fit_one_wave(plan, p, costs, of_queue(0, all_work.total), first_blocks)) || !costs.tiles;
+      const bool is_planned = (ONE_WAVE && fit_chunks_in_one_wave(plan, p, load, of_queue(0, all_work.total), first_blocks)) || !costs.tiles;
       split_guided(plan, p, costs, segments, {blocks, queue_work, work_before, mixed}, is_planned, count_before);
     } else if constexpr (!INVARIANT) {
       split_short(plan, p, costs, queue_work, p.batch - first);
@@ -241,27 +265,21 @@ DEVICE void plan_sequences(const Params& p, Schedule& schedule, PlanScratch& scr
     }
     if constexpr (INVARIANT) keep_segments(plan, segments);
 
-    auto [split_tiles, parts] = SplitCounts(plan, costs);
-    const u64 own_slots = pair_of(parts * costs.tile_rows, split_tiles * costs.tile_rows);
     if (CLUSTER > 1 && uniform(threadIdx.x + first) == 0) first_item = schedule.draws.of_first_block(first_item);
     if (threadIdx.x == 0) schedule.first_queue = first_queue, schedule.first_item = first_item, schedule.width = width;
-    const u64 first_slots = slots.add(own_slots, scratch.warp_sums[1]), end_slots = first_slots + own_slots;
-    plan.first_slot = u32(first_slots), plan.first_split_row = first_slots >> 32;
-    // Sequences for which no slots are left stay whole. Batch-invariant mode has enough, unless the arguments are wrong.
-    if (u32(end_slots) > p.all_slots) plan.early_parts = plan.late_parts = plan.items = 1, parts = 0;
-    if (parts) atomicMax(&schedule.all_split_rows, int(end_slots >> 32)), atomicAdd(&schedule.all_parts, CLUSTER * parts << plan.halved);
-    if (parts) atomicMax(&schedule.most_parts, max(int(plan.early_parts), int(plan.late_parts)));
+    take_slots(plan, p, schedule, costs, [&](u64 own) { return slots.add(own, scratch.warp_sums[1]); });
 
     u64 end_items;
     if (width) {
       end_items = in_queue(queue, last_stretch + 1);
     } else {
-      plan.items = plan.early_tiles * plan.early_parts + (costs.tiles - plan.early_tiles) * plan.late_parts << plan.halved;
+      plan.items = count_items(plan, costs);
       end_items = items.add(in_queue(queue, plan.items), scratch.warp_sums[2]) + in_queue(queue, plan.items);
     }
     plan.end_item[0] = of_queue(0, end_items), plan.end_item[1] = of_queue(1, end_items);
     if (first + threadIdx.x < p.batch) plans_of(p)[first + threadIdx.x] = plan;
-    start(plan, first_queue, width);
+    // Only a batch of one round has counted all of its items by now.
+    start(plan, first_queue, width, Spread::of(width || mixed || last ? 0 : of_queue(first_queue, items.total)));
     if (__builtin_expect(first == last, 1)) return;
   }
 }

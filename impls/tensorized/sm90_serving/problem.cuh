@@ -175,7 +175,7 @@ struct alignas(16) Tile {
   int first_slot, first_split_row, split_rows;
   float scale, v_descale;
   int segment_step, segment_start;  // see BlockCursor; no step: the part is one segment
-  bool paired;                      // whether it takes both of the consumers
+  bool paired;                      // whether it takes all of the consumers
   bool streams;                     // whether its keys are marked to leave L2 first
   HandoverRole role;
 
@@ -193,6 +193,23 @@ struct alignas(16) Tile {
   }
 };
 
+// Where there are fewer items than blocks, evenly spaced draws get an item, and the others none. Left to the first
+// blocks to draw, the items can take a third longer, probably because those blocks share a few GPCs' bandwidth.
+struct Spread {
+  static constexpr u32 NO_ITEM = 1u << 31;
+
+  u32 items;  // 0: every draw is an item's number
+
+  static DEVICE Spread of(u32 all_items) { return {all_items < cluster_count() ? all_items : 0}; }
+  DEVICE u32 draws(u32 all_items) const { return items ? cluster_count() : all_items; }
+
+  DEVICE u32 item_of(u32 drawn) const {
+    if (!items) return drawn;
+    const u32 item = small_quotient(drawn * items, cluster_count());
+    return (drawn + 1) * items >= (item + 1) * cluster_count() ? item : NO_ITEM;
+  }
+};
+
 // What the planner and the scheduler share with the other warps of their block.
 struct Schedule {
   static constexpr int STAGES = 4;
@@ -203,6 +220,7 @@ struct Schedule {
   int first_queue;
   int first_batch;  // the first sequence of the first item
   u32 first_item;
+  Spread spread;
   u32 width;                      // the tiles of each sequence, if the batch is cut into stretches; or else 0
   int all_parts, all_split_rows;  // over all tiles that are split
   int most_parts;                 // of any tile

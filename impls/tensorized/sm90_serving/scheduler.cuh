@@ -4,6 +4,7 @@
 #include "sm90_serving/handover.cuh"
 #include "sm90_serving/items.cuh"
 #include "sm90_serving/loader.cuh"
+#include "sm90_serving/small_batch.cuh"
 
 // The place of the plan that has this item, which is known not to come before `place`.
 DEVICE int find_plan(const Params& p, int queue, u32 item, int place) {
@@ -29,6 +30,7 @@ struct Scheduler {
     if (has_first) announce();
     const int first_queue = uniform(schedule.first_queue);
     if (const u32 width = STRETCHES ? uniform(schedule.width) : 0) take_stretches(first_queue, width, has_first);
+    else if constexpr (SMALL_BATCH) take_items(0);
     else NO_UNROLL for (int turn = 0; turn < 2; ++turn) take_items(turn ^ first_queue);
     ring.wait_until_empty();
     if (lane() == 0) schedule.tiles[ring.stage()].blocks = 0, barrier_arrive(ring.full());
@@ -40,9 +42,10 @@ struct Scheduler {
     const u32 items = end_of(queue);
     if (!items) return;
     int place = 0;
-    for (u32 drawn; (drawn = draw(ITEMS_TAKEN + queue)) < items;) {
-      const Item item(drawn, 0);
-      const SequencePlan& plan = plans_of(p)[place = uniform(find_plan(p, queue, drawn, place))];
+    for (u32 drawn; (drawn = draw(ITEMS_TAKEN + queue)) < uniform(schedule.spread.draws(items));) {
+      const Item item(uniform(schedule.spread.item_of(drawn)), 0);
+      if (item.number == Spread::NO_ITEM) continue;
+      const SequencePlan& plan = plans_of(p)[place = uniform(find_plan(p, queue, item.number, place))];
       offer(plan, queue, item, ItemParts(item.index_in(plan, queue)));
     }
   }
@@ -103,8 +106,9 @@ DEVICE void plan_first_tile(const Params& p, Schedule& schedule, PlanScratch& sc
     schedule.tiles[0].blocks = 0, schedule.first_batch = p.batch;
   }
   cluster_arrive();
-  plan_sequences(p, schedule, scratch, [&](const SequencePlan& plan, int queue, u32 width) {
-    const Item item(schedule.first_item, width);
+  const auto start = [&](const SequencePlan& plan, int queue, u32 width, Spread spread) {
+    if (threadIdx.x == 0) schedule.spread = spread;
+    const Item item(spread.item_of(schedule.first_item), width);
     bool has_it = plan.sequence.seq_q && item.index_in(plan, queue) < plan.items && (width || queue_of(plan.sequence.row_tiles(p)) == queue);
     const ItemParts parts(plan, has_it ? item.index_in(plan, queue) : 0);
     if constexpr (HANDOVERS) has_it = has_it && !parts.is_empty();
@@ -114,7 +118,9 @@ DEVICE void plan_first_tile(const Params& p, Schedule& schedule, PlanScratch& sc
       synchronize_planners();
     }
     if (has_it && (!STRETCHES || schedule.first_batch == plan.batch)) describe(schedule.tiles[0], p, plan, queue, item, parts);
-  });
+  };
+  if constexpr (SMALL_BATCH) plan_small_batch(p, schedule, scratch, start);
+  else plan_sequences(p, schedule, scratch, start);
   wait_for_plan();
 }
 
@@ -137,5 +143,6 @@ DEVICE void start_block(const Params& p, Storage& shared, Buffer& unused, int re
   cluster_wait();
   if constexpr (CLUSTER == 1) asm volatile("bar.sync 5, %0;" ::"n"(THREADS - 128) : "memory");
   if (warp != CONSUMER_WARPS) skip_plan();
-  prefetch_cache(p, warp - 4);
+  // A small batch's plan is ready before such keys would come, and its first ones would then queue behind them.
+  if constexpr (!SMALL_BATCH) prefetch_cache(p, warp - 4);
 }

@@ -6,10 +6,7 @@
 
 static_assert(SCALED_EARLY || !DESCALED, "a descale may be zero or negative, and differs between tiles");
 
-// With nothing to add after the tanh, the exponential's multiply-add applies the cap.
-constexpr bool CAPPED_LATE = SOFTCAP && !ALIBI;
-
-DEVICE float softmax_scale(const Params& p) { return CAPPED_LATE ? p.cap : SCALED_EARLY ? 1 : p.scale; }
+DEVICE float softmax_scale(const Params& p) { return SCALED_EARLY ? 1 : p.scale; }
 
 struct ScoreSteps {
   const Params& p;
@@ -30,7 +27,7 @@ struct ScoreSteps {
 
   template <int N>
   DEVICE void modify(float (&scores)[N], int key) const {
-    if constexpr (SCALED_EARLY) scale_and_cap(scores, scale(), CAPPED_LATE ? 1 : p.cap);
+    if constexpr (SCALED_EARLY) scale_and_cap(scores, scale(), p.cap);
     if constexpr (ALIBI) {
       UNROLL for (int half = 0; half < 2; ++half) {
         const int index = first_index + thread_row(half);
@@ -39,15 +36,6 @@ struct ScoreSteps {
       }
     }
   }
-
-  // Whether cap_small() after the mask gives the same result as modify() before it. Under a positive scale, it keeps -inf.
-  template <int N>
-  DEVICE bool can_defer_cap(const float (&scores)[N]) const {
-    return CAPPED_LATE && (are_small<N>(scores, scale() * TANH_FACTOR) & (scale() > 0));
-  }
-
-  template <int N>
-  DEVICE void cap_small(float (&scores)[N]) const { scaled_small_tanh<N>(scores, scale() * TANH_FACTOR); }
 
   template <int N>
   DEVICE bool needs_mask(int key) const { return key > unmasked_to - 2 * N || (LEFT_WINDOW && key < unmasked_from); }

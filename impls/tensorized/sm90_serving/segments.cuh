@@ -39,6 +39,9 @@ struct Segments {
     count = clamp(count, 1, p.most_segments), wave_count = min(wave_count, count);
   }
 
+  // Every tile can have this many parts.
+  DEVICE int of_any_tile() const { return wave_tiles ? wave_count : count; }
+
   // A part's fixed cost grows with its rows, and counts twice as much beside the quicker reads of an FP8 cache.
   // So a sequence with more work, which fills the GPU sooner too, gets longer segments.
   static DEVICE int count_short(u32 all_rows, u32 keys) {

@@ -24,8 +24,10 @@ static_assert(sizeof(SequencePlan) == 64 && sizeof(SplitRow) == 32, "serving.py 
 
 DEVICE SequencePlan* plans_of(const Params& p) { return p.plans + blockIdx.x * p.own_plans; }
 
-// Chunks go to queue 0, and decodes to queue 1: see plan.cuh.
-DEVICE int queue_of(int row_tiles) { return !TALL_TILES || row_tiles == 1; }
+DEVICE void synchronize_planners() { asm volatile("bar.sync 4, 128;" ::: "memory"); }
+
+// Chunks go to queue 0, and decodes to queue 1: see plan.cuh. A small batch has only queue 0.
+DEVICE int queue_of(int row_tiles) { return !SMALL_BATCH && (!TALL_TILES || row_tiles == 1); }
 
 // Times are counted in the time that the tensor cores take for one block of keys.
 struct Costs {

@@ -1,7 +1,7 @@
 // Exact attention over a KV cache, for Hopper.
 //
 // Blocks are persistent. In each, one warp schedules tiles, three or five load them, and WARPGROUPS consumers own 64 rows
-// each. Two consumers take turns on the tensor cores, as in sm90_forward/forward.cu. A tile of up to 64 rows mostly
+// each. Consumers take turns on the tensor cores, as in sm90_forward/forward.cu. A tile of up to 64 rows mostly
 // has the first consumer to itself, and a short one, such as a decode, may go to short_tile.cuh. An FP8 cache
 // adds a warpgroup that widens the keys and values.
 #include "sm90_serving/consumer.cuh"

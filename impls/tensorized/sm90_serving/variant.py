@@ -29,6 +29,8 @@ STRETCH_QUERIES = 128
 """With more queries than this, a sequence's tiles differ too much in length for stretches.cuh."""
 _STRETCH_SEQUENCES = 128
 """Outside latent attention, plan.cuh plans stretches in one pass, with a thread for each sequence."""
+_SMALL_BATCH_SEQUENCES = 32
+"""small_batch.cuh has a lane for each sequence."""
 
 PARAMS = c_struct(
     "Params",
@@ -68,6 +70,8 @@ class ServingVariant(ForwardFeatures):
     """Whether a sequence gets the same bits in any batch: see segments.cuh."""
     stretches: bool = False
     """Whether a batch may be balanced as stretches.cuh describes."""
+    small_batch: bool = False
+    """Whether it has the short plan of small_batch.cuh."""
     by_tma: bool = True
     """Whether the cache's pages suit TMA. Otherwise their rows are gathered with cp.async."""
     unit_pages: bool = False
@@ -228,6 +232,7 @@ _TILINGS = (
     ServingVariant(dim=192, value_dim=192, block_keys=64, k_stages=4, v_stages=3, q_register_steps=12),
     ServingVariant(dim=256, value_dim=256, block_keys=64, q_register_steps=4),
 )
+_THREE_CONSUMERS = replace(_TILINGS[0], warpgroups=3, producer_registers=32, q_register_steps=0, early_exps=8)
 _FP8 = ServingVariant(dim=128, value_dim=128, fp8_cache=True, k_stages=2, raw_stages=2, block_keys=128)
 _FP8_TILINGS = (
     replace(_FP8, dim=64, value_dim=64, raw_stages=4, q_register_steps=4),
@@ -264,6 +269,22 @@ def _may_stretch(r: Request, gpu: GpuSpec) -> bool:
     return suits and queries <= STRETCH_QUERIES and r.group * r.most_queries > SHORT_ROWS
 
 
+def _is_small_batch(r: Request, gpu: GpuSpec) -> bool:
+    """One wave of equal parts suits very few tiles of any length, and up to a tile for each block if all are short."""
+    tiles = r.batch * -(-r.group * r.most_queries // 128) if r.has_equal_queries else r.batch + r.group * r.seq_q // 128
+    tiles *= r.kv_heads
+    keys_per_block = tiles * r.most_seen_keys / gpu.multiprocessors
+    is_short = tiles <= gpu.multiprocessors and keys_per_block <= (4096 if tiles <= 32 else 2048)
+    return r.batch <= _SMALL_BATCH_SEQUENCES and (tiles <= 16 or is_short)
+
+
+def _suits_three_consumers(r: Request) -> bool:
+    """Speculation has few tiles, so their padding counts. At dim 64 there are registers for tiles of 192 rows."""
+    rows = r.group * r.most_queries
+    pads_no_more = -rows % 192 <= -rows % 128
+    return r.has_equal_queries and r.most_queries <= STRETCH_QUERIES and pads_no_more and not _is_invariant(r)
+
+
 def _kinds_of_tile(r: Request) -> tuple[bool, bool]:
     """Whether the call wants short tiles, and whether tall ones. Either kind is right for any sequence by itself."""
     # Padding can make packed lengths seem equal, and in batch-invariant mode a sequence must still get its own kind.
@@ -279,12 +300,16 @@ def choose_tilings(r: Request, gpu: GpuSpec) -> list[tuple[ServingVariant, range
     def narrowest(tilings: tuple[ServingVariant, ...]) -> ServingVariant:
         return next(each for each in tilings if each.dim >= r.head_dim and each.value_dim >= r.value_dim)
 
-    every, stretches, (short, tall) = range(1, r.seq_q + 1), _may_stretch(r, gpu), _kinds_of_tile(r)
+    every, (short, tall) = range(1, r.seq_q + 1), _kinds_of_tile(r)
+    # If all tiles are short, the general plan's several parts for each block are better, but segments rule those out.
+    small_batch = (tall or _is_invariant(r)) and _is_small_batch(r, gpu)
+    stretches = not small_batch and _may_stretch(r, gpu)
     # Batch-invariant stretches need handovers, which only latent attention and the tilings with short tiles have.
     plain_stretches = stretches and not _is_invariant(r)
     if r.cache and r.cache.fp8:
-        widening = replace(narrowest(_FP8_TILINGS), stretches=plain_stretches)
-        decode, few = narrowest(_FP8_DECODE_TILINGS), SHORT_ROWS // r.group
+        widening = replace(narrowest(_FP8_TILINGS), stretches=plain_stretches, small_batch=small_batch)
+        decode = replace(narrowest(_FP8_DECODE_TILINGS), small_batch=small_batch and _is_invariant(r))
+        few = SHORT_ROWS // r.group
         if short and tall:
             return [(widening, every[few:]), (decode, every[:few])]
         return [(decode if short else widening, every)]
@@ -295,10 +320,12 @@ def choose_tilings(r: Request, gpu: GpuSpec) -> list[tuple[ServingVariant, range
         return [(tiling, every)]
     # Wider tilings have too few keys in a block to give each warp 16, and keep their one loader.
     if tiling not in _TILINGS[:2]:
-        return [(replace(tiling, stretches=plain_stretches), every)]
+        return [(replace(tiling, stretches=plain_stretches, small_batch=small_batch), every)]
     if r.options.batch_invariant and not r.options.num_splits:
         tiling = _for_segments(tiling)
-    tiling = replace(tiling, short_tiles=short, tall_tiles=tall, stretches=stretches)
+    if tiling.dim == 64 and _by_tma(r) and not small_batch and _suits_three_consumers(r):
+        tiling = _THREE_CONSUMERS
+    tiling = replace(tiling, short_tiles=short, tall_tiles=tall, stretches=stretches, small_batch=small_batch)
     return [(tiling if _by_tma(r) else _for_gathering(tiling), every)]
 
 
@@ -313,8 +340,15 @@ def _for_segments(tiling: ServingVariant) -> ServingVariant:
     return tiling if tiling.ones_panel else replace(tiling, stack_panels=tiling.value_dim // PANEL_COLUMNS)
 
 
+def _for_softcap(tiling: ServingVariant) -> ServingVariant:
+    """With a tanh each, fewer exponentials overlap the product with V. The widest tiling needs Q's registers for it."""
+    is_widest = tiling.dim == 256 and not tiling.fp8_cache
+    steps = 0 if is_widest else tiling.q_register_steps
+    return replace(tiling, early_exps=min(tiling.early_exps, 16), q_register_steps=steps)
+
+
 def specialise(tiling: ServingVariant, r: Request) -> ServingVariant:
-    variant, cache = tiling.for_request(r), r.cache or CacheLayout()
+    variant, cache = (_for_softcap(tiling) if r.options.softcap else tiling).for_request(r), r.cache or CacheLayout()
     return replace(
         variant,
         # The kernel looks for cu_seqlens_q at run time, and its tensor maps describe pages.
@@ -326,8 +360,6 @@ def specialise(tiling: ServingVariant, r: Request) -> ServingVariant:
         invariant=_is_invariant(r),
         any_scale=variant.any_scale or cache.descaled,
         ones_panel=variant.ones_panel and variant.row_sum,
-        # Softcap's tanh is work enough to overlap the product with V.
-        early_exps=0 if variant.softcap else variant.early_exps,
     )
 
 
@@ -343,4 +375,6 @@ def covering_set() -> list[ServingVariant]:
     others_stretched = [replace(each, stretches=True) for each in (gathering, _TILINGS[4], fp8[0])]
     latent = (_LATENT, _PAIRED_LATENT, replace(_PAIRED_LATENT, by_tma=False))
     plain = [*_TILINGS, mixed, decodes, stretched, gathering, *latent, *fp8]
-    return [*plain, *others_stretched, *invariant]
+    small = [replace(each, small_batch=True) for each in (mixed, *invariant[:2], _TILINGS[4])]
+    capped = [replace(_for_softcap(each), softcap=True) for each in (_TILINGS[1], _TILINGS[4])]
+    return [*plain, *others_stretched, *invariant, *small, *capped, replace(_THREE_CONSUMERS, stretches=True)]
