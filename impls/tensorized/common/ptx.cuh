@@ -123,3 +123,13 @@ DEVICE float quad_sum(float x) {
   x += __shfl_xor_sync(ALL_LANES, x, 1);
   return x + __shfl_xor_sync(ALL_LANES, x, 2);
 }
+
+// The sum over this lane and all earlier ones.
+template <class Number>
+DEVICE Number sum_up_to_lane(Number sum) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const Number before = __shfl_up_sync(ALL_LANES, sum, distance);
+    if (lane() >= distance) sum += before;
+  }
+  return sum;
+}

@@ -76,6 +76,12 @@ struct Softmax {
     UNROLL for (int half = 0; half < 2; ++half) if (!is_moderate(half)) offset[half] = -INF;
   }
 
+  // For a caller that has set the row maxima itself.
+  DEVICE void restore_offsets() {
+    UNROLL for (int half = 0; half < 2; ++half) offset[half] = row_max[half] * scale;
+    expire_extreme_offsets();
+  }
+
   // SHIFTED scores have had offset / scale subtracted already.
   template <bool SHIFTED = false>
   DEVICE float exp(const float (&scores)[N], int i) const {

@@ -52,11 +52,7 @@ DEVICE Split find_split(const Params& p, int number, int tiles) {
   for (int first = 0; first < p.batch; first += 32) {
     const int keys = first + lane() < p.batch ? seen_keys(p, Sequence::at(p, first + lane())) : -1;
     const int count = keys < 0 ? 0 : useful_splits(keys, min(rule.offer(keys), p.most_splits));
-    int end = count;
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-      const int before = __shfl_up_sync(ALL_LANES, end, distance);
-      if (lane() >= distance) end += before;
-    }
+    const int end = sum_up_to_lane(count);
     const int passed = __popc(__ballot_sync(ALL_LANES, end <= number));
     if (passed < 32)
       return {first + passed, number - __shfl_sync(ALL_LANES, end - count, passed), __shfl_sync(ALL_LANES, count, passed)};

@@ -25,11 +25,7 @@ struct SequenceCursor {
 
   DEVICE bool seek(const Params& p, u32 number) {
     while (index < p.batch) {
-      u32 end = index + lane() < p.batch ? packed_sequence(p, index + lane()).row_tiles() * p.heads : 0;
-      UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-        const u32 before = __shfl_up_sync(ALL_LANES, end, distance);
-        if (lane() >= distance) end += before;
-      }
+      const u32 end = sum_up_to_lane<u32>(index + lane() < p.batch ? packed_sequence(p, index + lane()).row_tiles() * p.heads : 0);
       const int passed = __popc(__ballot_sync(ALL_LANES, first_tile + end <= number));
       if (passed) first_tile += __shfl_sync(ALL_LANES, end, passed - 1);
       index += passed;

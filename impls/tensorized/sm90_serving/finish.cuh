@@ -109,7 +109,7 @@ DEVICE void finish_block(const Params& p, Schedule& schedule, int warp) {
   if (!rows) return;
   meet<RESULTS_WRITTEN>();
   // Few rows usually have many parts each, and many rows have few, so threads share them out in three ways. That for
-  // many rows adds pairwise only up to six parts, and a small batch's kernel saves its code.
+  // many rows adds pairwise only up to six parts, and is left out for small batches to keep their kernel short.
   constexpr int QUADS = TALL_TILES ? 2 : 1, FEW_PARTS = FP16_SLOTS ? 3 : 2;
   const bool few_rows = SMALL_BATCH || rows_fit<4>(rows) || (PAIRWISE && schedule.most_parts > 6);
   const bool medium_rows = TALL_TILES && !INVARIANT && !LATENT && few_rows && !rows_fit<2>(rows);

@@ -55,8 +55,7 @@ struct Handover {
   DEVICE void take(Softmax<N>& softmax) {
     float state[4];
     take(state);
-    UNROLL for (int half = 0; half < 2; ++half)
-      softmax.row_max[half] = state[half], softmax.offset[half] = state[half] * softmax.scale, softmax.sum[half] = state[2 + half];
-    softmax.expire_extreme_offsets();
+    UNROLL for (int half = 0; half < 2; ++half) softmax.row_max[half] = state[half], softmax.sum[half] = state[2 + half];
+    softmax.restore_offsets();
   }
 };

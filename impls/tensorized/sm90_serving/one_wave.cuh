@@ -59,8 +59,8 @@ struct alignas(16) WaveLoad {
     const LimitedParts split(tiles, limit);
     const u32 parts = (tiles.count * (split.parts - 1) + split.long_tiles) * p.kv_heads;
     // In batch-invariant mode a short tile has its own slots, and is split whatever is chosen here.
-    const bool needs_slots = split.parts > 1 && !(INVARIANT && tiles.rows <= SHORT_ROWS), is_tall = tiles.rows > 64;
-    return {parts << (halved && is_tall), needs_slots ? parts * tiles.rows : 0, split.parts, split.length * (halved || !is_tall ? Costs::HALF : 1)};
+    const bool needs_slots = split.parts > 1 && !(INVARIANT && tiles.rows <= SHORT_ROWS), has_halves = tiles.rows > 64;
+    return {parts << (halved && has_halves), needs_slots ? parts * tiles.rows : 0, split.parts, split.length * (halved || !has_halves ? Costs::HALF : 1)};
   }
 
   DEVICE void add(const WaveLoad& other) {

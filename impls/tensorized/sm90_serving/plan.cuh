@@ -45,16 +45,6 @@ struct PlanScratch {
   u32 place_on_chip;
 };
 
-// The sum over this lane and all earlier ones.
-template <class Number>
-DEVICE Number sum_up_to_lane(Number sum) {
-  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-    const Number before = __shfl_up_sync(ALL_LANES, sum, distance);
-    if (lane() >= distance) sum += before;
-  }
-  return sum;
-}
-
 // Sums over the threads of the first warpgroup, in order, and carries the sum from one call to the next.
 struct PrefixSum {
   u64 total = 0;

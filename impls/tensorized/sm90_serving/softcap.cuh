@@ -64,6 +64,6 @@ DEVICE RowPair bases_of(const Softmax<N>& softmax, bool starts) {
 // The offsets must follow from the maxima alone, because a handover passes on only those.
 template <int N>
 DEVICE void move_maxima(Softmax<N>& softmax, RowPair bases, float sign) {
-  UNROLL for (int half = 0; half < 2; ++half) softmax.offset[half] = softmax.row_max[half] += sign * bases.of[half];
-  softmax.expire_extreme_offsets();
+  UNROLL for (int half = 0; half < 2; ++half) softmax.row_max[half] += sign * bases.of[half];
+  softmax.restore_offsets();
 }
