@@ -18,10 +18,11 @@ from attnbench.impls.tensorized.sm90_backward import backward as sm90_backward
 from attnbench.impls.tensorized.sm90_bias import variant as sm90_bias
 from attnbench.impls.tensorized.sm90_forward import variant as sm90_forward
 from attnbench.impls.tensorized.sm90_fp8 import variant as sm90_fp8
+from attnbench.impls.tensorized.sm90_serving import two_pass
 from attnbench.impls.tensorized.sm90_serving import variant as sm90_serving
 from attnbench.worker.process import usable_cores
 
-_OTHERS = (sm90_backward, sm90_bias, sm90_fp8, sm90_serving, sm80, sm80_backward, decode, flex)
+_OTHERS = (sm90_backward, sm90_bias, sm90_fp8, sm90_serving, two_pass, sm80, sm80_backward, decode, flex)
 _FLAWS = re.compile(r"\b[1-9]\d* bytes (?:spill stores|stack frame)|Potential Performance Loss: .*")
 
 

@@ -28,10 +28,11 @@ def assert_within_rounding(out, right, size, floor=0.0, what=""):
 def general_plan():
     """Gives small batches the kernels of large ones, whose queues and stretches would otherwise need large tests."""
     from attnbench.impls.tensorized.runtime import dispatch
-    from attnbench.impls.tensorized.sm90_serving import variant
+    from attnbench.impls.tensorized.sm90_serving import two_pass, variant
 
     with (
         mock.patch.object(variant, "_SMALL_BATCH_SEQUENCES", 0),
+        mock.patch.object(two_pass, "_MOST_SEQUENCES", 0),
         mock.patch.object(dispatch, "_plan", dispatch._plan.__wrapped__),
     ):
         yield

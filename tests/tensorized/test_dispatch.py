@@ -201,9 +201,36 @@ def test_gathered_rows_are_counted_in_the_largest_unit_that_reaches_them_all(pag
 
 @pytest.mark.parametrize(("kv_heads", "cluster"), [(1, 2), (2, 1)])
 def test_invariant_latent_queries_share_a_cluster_only_over_one_kv_head(kv_heads, cluster, launches):
-    q, k, _ = inputs(3, 2, 64, 64 * kv_heads, kv_heads, dim=576, device="cpu")
-    attention(q, k, k[..., :512], cache_seqlens=torch.zeros(3, dtype=torch.int32), batch_invariant=True)
+    q, k, _ = inputs(40, 2, 64, 64 * kv_heads, kv_heads, dim=576, device="cpu")
+    attention(q, k, k[..., :512], cache_seqlens=torch.zeros(40, dtype=torch.int32), batch_invariant=True)
     assert [launch.variant.cluster for launch in launches] == [cluster]
+
+
+@pytest.mark.parametrize(
+    ("batch", "keys", "options", "kernels"),
+    [
+        (2, 8192, {}, ["two_pass"]),
+        (2, 131072, {}, ["two_pass", "latent"]),
+        (2, 131072, {"window_size": (4096, 0)}, ["two_pass"]),
+        (1, 8192, {"num_splits": 1}, ["two_pass"]),
+        (20, 1024, {}, ["two_pass", "latent"]),
+        (32, 1024, {}, ["latent"]),
+        (2, 8192, {"page_size": 4}, ["latent"]),
+        (2, 8192, {"batch_invariant": False}, ["latent"]),
+    ],
+    ids=str,
+)
+def test_small_invariant_latent_batches_take_two_passes_or_let_the_device_decide(
+    batch, keys, options, kernels, launches
+):
+    options = {"batch_invariant": True} | options
+    page_size = options.pop("page_size", 64)
+    q, k = torch.zeros(batch, 1, 128, 576).bfloat16(), torch.zeros(1, page_size, 1, 576).bfloat16()
+    table = torch.zeros(batch, keys // page_size, dtype=torch.int32)
+    flash_attn_with_kvcache(q, k, k[..., :512], cache_seqlens=table[:, 0], block_table=table, **options)
+    assert [each.name.removeprefix("tensorized_") for each in launches] == kernels
+    # Both kernels have the same flag, and a single one has none.
+    assert [bool(flag) for flag in {each.params.took_two_passes for each in launches}] == [len(kernels) == 2]
 
 
 def test_paged_keys_that_want_gradients_fail_only_in_the_backward(launches):

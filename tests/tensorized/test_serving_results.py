@@ -334,8 +334,14 @@ def test_one_graph_serves_every_step():
 
 @pytest.mark.parametrize(
     ("lengths", "options", "invariant"),
-    [(MIXED, {}, False), (DECODES, PAIRED, False), ([(40, 7000)] * 21, {}, True), ([(1, 5000)] * 45, PAIRED, True)],
-    ids=["mixed", "paired", "handovers", "paired handovers"],
+    [
+        (MIXED, {}, False),
+        (DECODES, PAIRED, False),
+        ([(40, 7000)] * 21, {}, True),
+        ([(1, 5000)] * 45, PAIRED, True),
+        ([(1, 5000)] * 3, PAIRED, True),
+    ],
+    ids=["mixed", "paired", "handovers", "paired handovers", "two passes"],
 )
 def test_launches_on_several_streams_never_wait_for_each_other(lengths, options, invariant):
     batch = Batch(lengths, **options)

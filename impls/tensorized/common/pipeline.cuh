@@ -30,6 +30,14 @@ struct Ring {
   DEVICE u32 empty() const { return full() + 8 * STAGES; }
   DEVICE void advance() { count = POWER_OF_TWO || count + 1 < 2 * STAGES ? count + 1 : 0; }
 
+  DEVICE Ring after(u32 buffers) const {
+    static_assert(POWER_OF_TWO);
+    Ring later = *this;
+    later.count += buffers;
+    return later;
+  }
+
+  DEVICE bool is_full() const { return barrier_try_wait(full(), lap()); }
   DEVICE void wait_until_full() const { barrier_wait(full(), lap()); }
   DEVICE void wait_until_empty() const { barrier_wait(empty(), lap() ^ 1); }
 

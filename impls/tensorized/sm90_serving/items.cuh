@@ -87,9 +87,9 @@ DEVICE BlockRange place_run(Tile& tile, BlockRange all, u32 segments) {
 
 // The part is one of equally long ones, or lies in one stretch.
 DEVICE BlockRange place_share(const Tile& tile, const SequencePlan& plan, BlockRange all) {
-  const u32 each = u32(all.count) / tile.parts, longer = all.count - each * tile.parts;
+  const EqualParts equal(all.count, tile.parts);
   const auto start_of = [&](int part) -> int {
-    if (!STRETCHES || INVARIANT || !plan.stretch || part == 0 || part == tile.parts) return part * each + min(u32(part), longer);
+    if (!STRETCHES || INVARIANT || !plan.stretch || part == 0 || part == tile.parts) return equal.start_of(part);
     return clamp(start_of_stretch(plan, part), 0, all.count);
   };
   return {all.first + start_of(tile.part), start_of(tile.part + 1) - start_of(tile.part)};
@@ -174,8 +174,5 @@ DEVICE void describe(Tile& tile, const Params& p, const SequencePlan& plan, int 
   // it keeps handovers in L2. Latent tiles keep closer together.
   const bool reads_alone = (SMALL_BATCH ? s.row_tiles(p) == 1 : queue) && !halved;
   tile.streams = reads_alone || plan.crowded || (LATENT ? in_stretch || s.row_tiles(p) <= 4 : HANDOVERS && plan.stretch);
-  if constexpr (DESCALED) {
-    const auto descale = [&](const float* factors) { return factors ? factors[i64(batch) * p.kv_heads + tile.kv_head] : 1; };
-    tile.scale = p.scale * descale(p.k_descale), tile.v_descale = descale(p.v_descale);
-  }
+  tile.read_descales(p);
 }

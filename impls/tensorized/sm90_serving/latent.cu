@@ -192,6 +192,7 @@ DEVICE void load_all_queries(const Params& p, Storage& shared, char (&to)[PANELS
 extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_DIMS tensorized_latent(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   Storage& shared = *reinterpret_cast<Storage*>(memory);
+  if (INVARIANT && p.took_two_passes && uniform(*p.took_two_passes)) return;
   const int warp = uniform(threadIdx.x / 32);
   start_block(p, shared, shared.q, THREADS / 32 - 1);
 

@@ -89,6 +89,12 @@ DEVICE void for_each_box(const Params& p, const Tile& tile, int key, int own_pag
   }
 }
 
+// The block table travels to L2 while the plan is made. Two neighbouring warps of each block take part.
+DEVICE void prefetch_table(const Params& p, bool takes_part) {
+  const i64 entry = 32 * (i64(threadIdx.x % 64) * gridDim.x + blockIdx.x);
+  if (takes_part && entry < i64(p.batch) * p.table_width) prefetch_l2(p.block_table + entry);
+}
+
 // Planning takes several microseconds, in which HBM would be idle. So two other warps bring one head's block of keys
 // and of values to L2. The blocks are spread evenly over a sequence, so that all of its parts gain.
 DEVICE void prefetch_cache(const Params& p, int warp) {
@@ -108,10 +114,11 @@ DEVICE void prefetch_cache(const Params& p, int warp) {
   });
 }
 
-template <int STAGES, int PANELS>
-DEVICE void load_by_tma(const Params& p, const Tile& tile, CacheTensor cache, int key, u32 to, Ring<STAGES>& ring) {
+template <int PANELS, int STAGES>
+DEVICE void load_by_tma(const Params& p, const Tile& tile, CacheTensor cache, int key, u32 to, Ring<STAGES>& ring, int first_panel = 0) {
+  // Only two_pass.cu loads a ragged latent block this way, which may reach past the table's end.
   // The table is read first, so that its latency passes while the buffer is still in use.
-  const int own_page = page_of_own_box(p, tile, key, LATENT ? BLOCK_KEYS - 1 : min(p.seq_k - key, BLOCK_KEYS) - 1);
+  const int own_page = page_of_own_box(p, tile, key, LATENT && !TWO_PASS ? BLOCK_KEYS - 1 : min(p.seq_k - key, BLOCK_KEYS) - 1);
   ring.wait_until_empty();
   if (elect_one()) barrier_expect(ring.full(), PANELS * BLOCK_KEYS * ROW_BYTES);
   // Keys that are marked to leave L2 first come from HBM a tenth faster.
@@ -119,7 +126,7 @@ DEVICE void load_by_tma(const Params& p, const Tile& tile, CacheTensor cache, in
   for_each_box(p, tile, key, own_page, [&](int row, Origin at) {
     UNROLL for (int first = 0; first < PANELS; first += CLUSTER) {
       const int panel = first + cluster_rank();
-      if (panel < PANELS) tma_load(to + (panel * BLOCK_KEYS + row) * ROW_BYTES, cache.map, panel * PANEL_COLUMNS, at, ring.full(), policy);
+      if (panel < PANELS) tma_load(to + (panel * BLOCK_KEYS + row) * ROW_BYTES, cache.map, (first_panel + panel) * PANEL_COLUMNS, at, ring.full(), policy);
     }
   });
 }
@@ -163,7 +170,7 @@ struct BlockGather {
     look_up(key - BLOCK_KEYS);
   }
 
-  template <int STAGES, int PANELS>
+  template <int PANELS, int STAGES>
   DEVICE void load(u32 to, Ring<STAGES>& ring) const {
     ring.wait_until_empty();
     UNROLL for (int round = 0; round < GATHER_ROUNDS; ++round)
@@ -175,8 +182,8 @@ struct BlockGather {
 DEVICE bool is_used(const Tile& tile, int key) { return key >= tile.first_key && key < tile.end_key; }
 
 // It suits any block and any strides.
-template <int STAGES, int PANELS>
-DEVICE void load_used_rows(const Params& p, const Tile& tile, CacheTensor cache, int key, u32 to, Ring<STAGES>& ring, int warp) {
+template <int PANELS, int STAGES>
+DEVICE void load_used_rows(const Params& p, const Tile& tile, CacheTensor cache, int key, u32 to, Ring<STAGES>& ring, int warp, int first_panel = 0) {
   key += fresh_lane();
   int pages[GATHER_ROUNDS];
   UNROLL for (int round = 0; round < GATHER_ROUNDS; ++round) {
@@ -186,9 +193,9 @@ DEVICE void load_used_rows(const Params& p, const Tile& tile, CacheTensor cache,
   ring.wait_until_empty();
   NO_UNROLL for (int first = 32 * warp; first < BLOCK_KEYS; first += GATHER_STEP) {
     const Row row{clamp_page(p, pages[0]), row_in_page(p, key + first), tile.kv_head};
-    const char* from = is_used(tile, key + first) ? cache.data + row.offset(cache.strides) : nullptr;
+    const char* from = is_used(tile, key + first) ? cache.data + row.offset(cache.strides) + first_panel * ROW_BYTES : nullptr;
     UNROLL for (int round = 1; round < GATHER_ROUNDS; ++round) pages[round - 1] = pages[round];
-    gather_rows<PANELS>(to + first * ROW_BYTES, BLOCK_KEYS * ROW_BYTES, 32, from, row_bytes_of(cache));
+    gather_rows<PANELS>(to + first * ROW_BYTES, BLOCK_KEYS * ROW_BYTES, 32, from, row_bytes_of(cache) - first_panel * ROW_BYTES);
     if constexpr (GATHER_ROUNDS == 1) break;
   }
   arrive_after_gathers(ring.full());
@@ -211,9 +218,9 @@ DEVICE void load_cache(const Params& p, Schedule& schedule, CacheTensor cache, c
       // The mask replaces the scores of unused keys, but a weight of zero would not hide a NaN among the values.
       const bool is_whole = (of_keys && !LATENT) || uniform(key >= tile.first_key && key + BLOCK_KEYS <= tile.end_key);
       if constexpr (!BY_TMA) gather.advance_to(key);
-      if (BY_TMA && is_whole) load_by_tma<STAGES, PANELS>(p, tile, cache, key, to, ring);
-      else if (is_whole && cache.indexing.unit) gather.load<STAGES, PANELS>(to, ring);
-      else load_used_rows<STAGES, PANELS>(p, tile, cache, key, to, ring, warp);
+      if (BY_TMA && is_whole) load_by_tma<PANELS>(p, tile, cache, key, to, ring);
+      else if (is_whole && cache.indexing.unit) gather.load<PANELS>(to, ring);
+      else load_used_rows<PANELS>(p, tile, cache, key, to, ring, warp);
     }
   });
   wait_for_gathers();

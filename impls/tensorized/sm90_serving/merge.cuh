@@ -4,17 +4,18 @@
 
 // A thread's share of a slot, as it was loaded: see MergedRow. Numbers in fp16 are widened only when they are added,
 // so that more loads can be under way.
-template <int QUADS>
+template <int QUADS, int ROW_THREADS>
 struct SlotShare {
-  static constexpr int ROW_THREADS = VALUE_DIM / 4 / QUADS;
   RowSums sums;
   float4 fp32[QUADS];
   uint2 fp16[QUADS];
-  float2 scales;  // of the row's first and second half of columns
+  float scales[QUADS];
 
   DEVICE void load(const float4* slot, int quad) {
     sums = *reinterpret_cast<const RowSums*>(slot + SUMS_QUAD);
-    if constexpr (FP16_SLOTS) scales = *reinterpret_cast<const float2*>(slot + SUMS_QUAD + 1);
+    // Either the row's threads start under one scale, or each step skips whole scales.
+    const float* first_scale = reinterpret_cast<const float*>(slot + SUMS_QUAD + 1) + 4 * u32(quad) / SCALED_COLUMNS;
+    if constexpr (FP16_SLOTS) UNROLL for (int j = 0; j < QUADS; ++j) scales[j] = first_scale[4 * j * ROW_THREADS / SCALED_COLUMNS];
     // Latent slots may be more than L2 holds, and those that are read should not push out those that are still to be.
     UNROLL for (int j = 0; j < QUADS; ++j, quad += ROW_THREADS) {
       if constexpr (FP16_SLOTS) fp16[j] = __ldcs(reinterpret_cast<const uint2*>(slot) + quad);
@@ -25,15 +26,16 @@ struct SlotShare {
   DEVICE float4 output(int j) const {
     if constexpr (!FP16_SLOTS) return fp32[j];
     const float2 low = unpack<false>(fp16[j].x), high = unpack<false>(fp16[j].y);
-    const float scale = j < QUADS / 2 ? scales.x : scales.y;
+    const float scale = scales[j];
     return {__fmul_rn(low.x, scale), __fmul_rn(low.y, scale), __fmul_rn(high.x, scale), __fmul_rn(high.y, scale)};
   }
 };
 
-// A thread's share of a row: QUADS groups of four columns, starting with group `quad`.
-template <int QUADS>
+// A thread's share of a row: QUADS groups of four columns, STEP groups apart, starting with group `quad`.
+template <int QUADS, int STEP = VALUE_DIM / 4 / QUADS>
 struct MergedRow {
-  static constexpr int ROW_THREADS = SlotShare<QUADS>::ROW_THREADS;
+  static constexpr int ROW_THREADS = STEP;
+  using Share = SlotShare<QUADS, STEP>;
   int quad;
   float4 output[QUADS];
   RowSums sums;
@@ -52,7 +54,7 @@ struct MergedRow {
   DEVICE void sum_batch(const Params& p, const float4* slot, int count) {
     MergedRow parts[BATCH];
     UNROLL for (int i = 0; i < BATCH; ++i) {
-      SlotShare<QUADS> share;
+      Share share;
       share.load(slot + min(i, count - 1) * SLOT_QUADS, quad), parts[i] = widened(share);
     }
     sum_pairwise(p, parts, count);
@@ -74,7 +76,7 @@ struct MergedRow {
   template <int BATCH>
   DEVICE void sum_in_order(const Params& p, const float4* slot, int count) {
     NO_UNROLL for (int first = 0; first < count; first += BATCH) {
-      SlotShare<QUADS> parts[BATCH];
+      Share parts[BATCH];
       UNROLL for (int i = 0; i < BATCH; ++i) parts[i].load(slot + min(first + i, count - 1) * SLOT_QUADS, quad);
       if (first) add(p, widened(parts[0]));
       else *this = widened(parts[0]);
@@ -99,7 +101,7 @@ struct MergedRow {
     return row;
   }
 
-  DEVICE MergedRow widened(const SlotShare<QUADS>& share) const {
+  DEVICE MergedRow widened(const Share& share) const {
     MergedRow row{quad, {}, share.sums};
     UNROLL for (int j = 0; j < QUADS; ++j) row.output[j] = share.output(j);
     return row;

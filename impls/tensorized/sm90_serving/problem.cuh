@@ -11,7 +11,7 @@ constexpr float LOG2_E = 1.4426950408889634f;
 
 // A tile's keys may be split into parts, which different blocks of threads work on. A row's partial result takes one
 // slot: its output before the division, and then its RowSums. results.cuh describes the format of FP16_SLOTS.
-constexpr int SLOT_QUADS = SLOT_BYTES / sizeof(float4), SUMS_QUAD = SLOT_QUADS - 2;
+constexpr int SLOT_QUADS = SLOT_BYTES / sizeof(float4), SUMS_QUAD = VALUE_DIM / (FP16_SLOTS ? 8 : 4);
 
 constexpr int SHORT_ROWS = 16;
 
@@ -45,6 +45,7 @@ struct RowIndexing {
   u32 unit, page, row;
 };
 
+struct BlockWeights;
 struct SequencePlan;
 struct SplitRow;
 
@@ -79,11 +80,15 @@ struct Params {
   float cap;            // in log2 units
   Divider by_group, by_page_size;
   RowIndexing k_indexing, v_indexing;
+  BlockWeights* weights;  // two_pass.cu's workspace
+  bool* took_two_passes;  // what it tells latent.cu, if that is launched after it
+  int all_weights;        // how many blocks' weights there is room for
 };
 
 // They are zero before and after a launch.
 // ITEMS_TAKEN is one counter for each queue of plan.cuh, and HANDED_OVER a flag for each handover.
-enum Counter { ITEMS_TAKEN, STRETCHES_TAKEN = 2, BLOCKS_FINISHED, ROWS_LISTED, PARTS_FINISHED, HANDED_OVER = 32 };
+// two_pass.cu has no handovers, and keeps its SegmentCounters in their place.
+enum Counter { ITEMS_TAKEN, STRETCHES_TAKEN = 2, BLOCKS_FINISHED, ROWS_LISTED, PARTS_FINISHED, HANDED_OVER = 32, OF_SEGMENTS = 32 };
 
 // Two counts that stay under 2^32 are summed as one number.
 DEVICE u64 pair_of(u32 low, u32 high) { return u64(high) << 32 | low; }
@@ -101,6 +106,14 @@ DEVICE void add_release(u64* counter, u64 count) { asm volatile("red.release.gpu
 
 struct BlockRange {
   int first, count;
+};
+
+// Cuts blocks of keys into parts. The first ones are a block longer than the rest.
+struct EqualParts {
+  u32 each, longer;
+
+  DEVICE EqualParts(u32 blocks, u32 parts) : each(blocks / parts), longer(blocks - each * parts) {}
+  DEVICE int start_of(u32 part) const { return part * each + min(part, longer); }
 };
 
 struct alignas(16) Sequence {
@@ -182,6 +195,12 @@ struct alignas(16) Tile {
   DEVICE bool is_segmented() const { return INVARIANT && uniform(segment_step); }
   DEVICE HandoverRole own_role() const { return {HANDOVERS ? uniform(role.bits) : 0}; }
   DEVICE int slot_of(int index) const { return first_slot + index * parts + part; }
+
+  DEVICE void read_descales(const Params& p) {
+    if constexpr (!DESCALED) return;
+    const auto descale = [&](const float* factors) { return factors ? factors[i64(batch) * p.kv_heads + kv_head] : 1; };
+    scale = p.scale * descale(p.k_descale), v_descale = descale(p.v_descale);
+  }
 
   // Rows past the end stand for the last one.
   DEVICE int row_number(int index) const { return first_row + min(index, rows - 1); }

@@ -45,12 +45,11 @@ DEVICE float finish_row(const Params& p, Row row, RowSums sums, float v_descale,
 DEVICE float4* slot_at(const Params& p, int slot) { return p.slots + i64(slot) * SLOT_QUADS; }
 
 // With FP16_SLOTS, a partial output is kept in fp16, which halves the traffic. Its rounding is an eighth of that of the
-// bf16 result. The columns that a warp writes share a power of two, which is kept after the RowSums.
-// Returns the power that brings the row's largest output near the end of fp16.
-template <int N>
-DEVICE float scale_for_fp16(const float (&output)[N], int half) {
+// bf16 result. Each SCALED_COLUMNS columns share a power of two, and these are kept after the RowSums.
+// Returns the power that brings the largest of a row's outputs near the end of fp16.
+DEVICE float scale_for_fp16(const float* output, int half) {
   float even = 0x1p-100f, odd = 0;
-  UNROLL for (int i = 2 * half; i < N; i += 4) even = fmaxf(even, fabsf(output[i])), odd = fmaxf(odd, fabsf(output[i + 1]));
+  UNROLL for (int i = 2 * half; i < SCALED_COLUMNS / 2; i += 4) even = fmaxf(even, fabsf(output[i])), odd = fmaxf(odd, fabsf(output[i + 1]));
   return __uint_as_float((2 * 127 + 14 << 23) - (__float_as_uint(quad_max(fmaxf(even, odd))) & 0x7f800000));
 }
 
@@ -59,12 +58,13 @@ template <int COLUMNS>
 DEVICE void write_rows(const Params& p, const Tile& tile, int first_index, int first_column, const float (&output)[COLUMNS / 2],
                        const RowSums (&sums)[2]) {
   if (first_index >= uniform(tile.rows)) return;
-  const bool split = uniform(tile.parts) > 1, writes_sums = lane() % 4 == 0 && first_column == 0;
+  // In two_pass.cu, a slice's merge doesn't wait for the first slice, so each writes the sums.
+  const bool split = uniform(tile.parts) > 1, writes_sums = lane() % 4 == 0 && (first_column == 0 || (TWO_PASS && split));
   UNROLL for (int half = 0; half < 2; ++half) {
     const int index = first_index + thread_row(half);
     const bool exists = index < tile.rows;
     void* place;
-    float factor;
+    float factors[COLUMNS / SCALED_COLUMNS];
     if (split) {
       float4* slot = slot_at(p, tile.slot_of(index));
       if (exists && writes_sums) *reinterpret_cast<RowSums*>(slot + SUMS_QUAD) = sums[half];
@@ -74,15 +74,24 @@ DEVICE void write_rows(const Params& p, const Tile& tile, int first_index, int f
           if (exists) to[column_of(i) / 2] = {output[i], output[i + 1]};
         continue;
       }
-      place = slot, factor = scale_for_fp16(output, half);
-      if (exists && lane() % 4 == 0) reinterpret_cast<float*>(slot + SUMS_QUAD + 1)[first_column / COLUMNS] = reciprocal(factor);
+      place = slot;
+      float own = 0;
+      UNROLL for (int i = 0; i < COLUMNS / SCALED_COLUMNS; ++i) {
+        factors[i] = scale_for_fp16(output + i * SCALED_COLUMNS / 2, half);
+        if (i == 0 || lane() % 4 == i) own = factors[i];
+      }
+      // Each lane of a quad writes one of the scales.
+      const int scale = COLUMNS > SCALED_COLUMNS ? lane() % 4 : 0;
+      if (exists && lane() % 4 < COLUMNS / SCALED_COLUMNS) reinterpret_cast<float*>(slot + SUMS_QUAD + 1)[first_column / SCALED_COLUMNS + scale] = reciprocal(own);
     } else {
       const Row row = tile.row(p, index);
-      place = p.out + row.offset(p.out_strides), factor = finish_row(p, row, sums[half], tile.v_descale, exists && writes_sums);
+      place = p.out + row.offset(p.out_strides);
+      const float factor = finish_row(p, row, sums[half], tile.v_descale, exists && writes_sums);
+      UNROLL for (float& each : factors) each = factor;
     }
     // A row that gets here split has FP16_SLOTS.
     const auto round = [&](int i) {
-      const float low = output[i] * factor, high = output[i + 1] * factor;
+      const float factor = factors[2 * i / SCALED_COLUMNS], low = output[i] * factor, high = output[i + 1] * factor;
       return split ? pack<false>(low, high) : pack(low, high);
     };
     // Neighbouring lanes trade pairs, so that a quad writes whole sectors.

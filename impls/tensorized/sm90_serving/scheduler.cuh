@@ -134,9 +134,7 @@ DEVICE void start_block(const Params& p, Storage& shared, Buffer& unused, int re
   if (warp < 4) return plan_first_tile(p, shared.schedule, reinterpret_cast<PlanScratch&>(unused));
 
   if (threadIdx.x == 160) prefetch_l2(p.counters);
-  // The block table travels to L2 while the plan is made.
-  const i64 entry = 32 * (i64(threadIdx.x % 64) * gridDim.x + blockIdx.x);
-  if (warp / 2 == 3 && entry < i64(p.batch) * p.table_width) prefetch_l2(p.block_table + entry);
+  prefetch_table(p, warp / 2 == 3);
   if (threadIdx.x == 128) shared.schedule.init(reader_warps);
   shared.init();
   cluster_arrive();

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
+
+import torch
 
 from attnbench.impls.tensorized.common.kv_cache import LATENT_DIMS, CacheLayout
 from attnbench.impls.tensorized.common.layouts import Layout, Tensors
@@ -12,14 +15,14 @@ from attnbench.impls.tensorized.runtime.launch import Address, Launch
 from attnbench.impls.tensorized.runtime.params import divider
 from attnbench.impls.tensorized.runtime.tensor_map import TensorMap
 from attnbench.impls.tensorized.sm90_forward.forward import SECTION_BYTES
+from attnbench.impls.tensorized.sm90_serving import two_pass
 from attnbench.impls.tensorized.sm90_serving.variant import (
     LATENT_SLOTS,
-    LEAST_SEGMENT_KEYS,
-    MOST_SEGMENTS,
     SHORT_ROWS,
     LatentVariant,
     ServingVariant,
     choose_tilings,
+    most_segments,
     specialise,
 )
 
@@ -98,12 +101,29 @@ def _row_indexing(layout: Layout) -> dict[str, int]:
     return {"unit": unit, "page": page // unit, "row": row // unit}
 
 
-def _launch(r: Request, gpu: GpuSpec, tiling: ServingVariant, queries: range) -> Launch:
+def _arguments(r: Request, variant: ServingVariant, queries: range) -> dict[str, Any]:
+    """The parameters that don't depend on how the work is planned."""
     q, k, paged = r.layouts["q"], r.layouts["k"], "block_table" in r.layouts
     page_size = k.shape[1]
-    variant = specialise(tiling, r)
     box_rows = math.gcd(page_size, variant.block_keys) if paged else variant.block_keys
-    segments = min(r.options.num_splits or MOST_SEGMENTS, MOST_SEGMENTS, -(-r.seq_k // LEAST_SEGMENT_KEYS))
+    return r.values() | {
+        **{f"{name}_map": TensorMap(name, _in_pairs(r.layouts[name]), box_rows) for name in "kv"},
+        **{f"{name}_strides": r.layouts[name].byte_strides() for name in "qkv"},
+        **{f"{name}_indexing": _row_indexing(r.layouts[name]) for name in "kv"},
+        "out_strides": q._replace(shape=(*q.shape[:-1], r.value_dim)).contiguous().byte_strides(),
+        "page_size": page_size,
+        "box_rows": box_rows,
+        "least_q": queries[0],
+        "most_q": queries[-1],
+        "section_keys": SECTION_BYTES // (k.dtype.itemsize * (r.head_dim + r.value_dim)),
+        "most_segments": most_segments(r),
+        "by_group": divider(r.group),
+        "by_page_size": divider(page_size),
+    }
+
+
+def _launch(r: Request, gpu: GpuSpec, tiling: ServingVariant, queries: range) -> Launch:
+    variant, segments = specialise(tiling, r), most_segments(r)
     cuts = variant.invariant and segments > 1
     is_tall = variant.tall_tiles and queries[-1] * r.group > SHORT_ROWS
     sums = cuts and is_tall and not isinstance(variant, LatentVariant)
@@ -116,42 +136,52 @@ def _launch(r: Request, gpu: GpuSpec, tiling: ServingVariant, queries: range) ->
     rows_end = plans_end + slots // 2 * _SPLIT_ROW_BYTES
     slots_end = -(-(rows_end + slots * variant.slot_bytes) // 128) * 128
     stacks_end = slots_end + (gpu.multiprocessors * variant.stack_bytes if sums else 0)
-    values = {
-        **{f"{name}_map": TensorMap(name, _in_pairs(r.layouts[name]), box_rows) for name in "kv"},
-        **{f"{name}_strides": r.layouts[name].byte_strides() for name in "qkv"},
-        **{f"{name}_indexing": _row_indexing(r.layouts[name]) for name in "kv"},
-        "out_strides": q._replace(shape=(*q.shape[:-1], r.value_dim)).contiguous().byte_strides(),
+    values = _arguments(r, variant, queries) | {
         "plans": Address("workspace"),
         "split_rows": Address("workspace", plans_end),
         "slots": Address("workspace", rows_end),
         "stacks": Address("workspace", slots_end),
         "handovers": Address("workspace", stacks_end),
-        "page_size": page_size,
-        "box_rows": box_rows,
-        "least_q": queries[0],
-        "most_q": queries[-1],
-        "section_keys": SECTION_BYTES // (k.dtype.itemsize * (r.head_dim + r.value_dim)),
         "optional_slots": optional_slots,
         "all_slots": slots,
         "own_plans": own_plans,
-        "most_segments": segments,
-        "by_group": divider(r.group),
-        "by_page_size": divider(page_size),
+        "all_weights": 0,
     }
     hands_over = variant.invariant and variant.stretches
     workspace_bytes = stacks_end + (gpu.multiprocessors * variant.handover_bytes if hands_over else 0)
     blocks = gpu.multiprocessors // variant.cluster * variant.cluster
-    return Launch(variant, r.device, blocks, r.values() | values, counters=True, workspace_bytes=workspace_bytes)
+    return Launch(variant, r.device, blocks, values, counters=True, workspace_bytes=workspace_bytes)
+
+
+def _launch_two_passes(r: Request, gpu: GpuSpec, room: two_pass.Room) -> Launch:
+    tiling = two_pass.TwoPassVariant()
+    variant, slots = specialise(tiling, r), room.tile_segments * tiling.tile_rows
+    slots_end = slots * variant.slot_bytes
+    values = _arguments(r, variant, range(1, r.seq_q + 1)) | {
+        "slots": Address("workspace"),
+        "weights": Address("workspace", slots_end),
+        "optional_slots": 0,
+        "all_slots": slots,
+        "own_plans": 0,
+        "all_weights": room.blocks,
+    }
+    workspace_bytes = slots_end + room.blocks * tiling.block_weights_bytes
+    return Launch(variant, r.device, gpu.multiprocessors, values, counters=True, workspace_bytes=workspace_bytes)
 
 
 def prepare(r: Request, gpu: GpuSpec) -> Callable[[Tensors], None]:
-    launches = [_launch(r, gpu, *choice) for choice in choose_tilings(r, gpu)]
+    room = two_pass.find_room(r, gpu)
+    launches = [_launch_two_passes(r, gpu, room)] if room else []
+    if not (room and room.suffices):
+        launches += [_launch(r, gpu, *choice) for choice in choose_tilings(r, gpu)]
     latent = (r.head_dim, r.value_dim) == LATENT_DIMS
 
     def launch_all(tensors: Tensors) -> None:
         keys, values = tensors["k"], tensors["v"]
         if latent and (keys.data_ptr(), keys.stride()) != (values.data_ptr(), values.stride()):
             raise NotImplementedError("at head dims 576 and 512, tensorized needs an aligned k, and v = k[..., :512]")
+        if room and not room.suffices:
+            tensors["took_two_passes"] = keys.new_empty(1, dtype=torch.bool)
         for launch in launches:
             launch(tensors)
 

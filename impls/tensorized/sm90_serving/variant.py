@@ -45,6 +45,8 @@ PARAMS = c_struct(
     (F32, "scale cap"),
     (DIVIDER, "by_group by_page_size"),
     (c_struct("RowIndexing", (U32, "unit page row")), "k_indexing v_indexing"),
+    (POINTER, "weights took_two_passes"),
+    (I32, "all_weights"),
 )
 
 
@@ -72,6 +74,8 @@ class ServingVariant(ForwardFeatures):
     """Whether a batch may be balanced as stretches.cuh describes."""
     small_batch: bool = False
     """Whether it has the short plan of small_batch.cuh."""
+    two_pass: bool = False
+    """Whether it is two_pass.cu."""
     by_tma: bool = True
     """Whether the cache's pages suit TMA. Otherwise their rows are gathered with cp.async."""
     unit_pages: bool = False
@@ -113,9 +117,17 @@ class ServingVariant(ForwardFeatures):
         return self.bf16 and self.dim == LATENT_DIMS[0]
 
     @property
+    def scaled_columns(self) -> int:
+        """How many of its columns share a scale: those of a warp, or for invariant bits the fewest in any kernel."""
+        if self.dim != LATENT_DIMS[0]:
+            return self.value_dim
+        return PANEL_COLUMNS if self.invariant else self.value_dim // 2
+
+    @property
     def slot_bytes(self) -> int:
-        """The size of one row's partial result."""
-        return (2 if self.fp16_slots else 4) * self.value_dim + 32
+        """The size of one row's partial result, with its sums and scales, in whole sectors of 32 bytes."""
+        scales = self.value_dim // self.scaled_columns if self.fp16_slots else 0
+        return (2 if self.fp16_slots else 4) * self.value_dim + -(-(16 + 4 * scales) // 32) * 32
 
     @property
     def _level_bytes(self) -> int:
@@ -154,7 +166,7 @@ class ServingVariant(ForwardFeatures):
 
     def macros(self) -> dict[str, int]:
         sizes = {"threads": self.threads, "tile_rows": self.tile_rows, "latent": self.dim == LATENT_DIMS[0]}
-        sizes |= {"slot_bytes": self.slot_bytes, "fp16_slots": self.fp16_slots}
+        sizes |= {"slot_bytes": self.slot_bytes, "fp16_slots": self.fp16_slots, "scaled_columns": self.scaled_columns}
         softmax = {"lazy_rescale": True, "polynomial_every": 0}
         limits = {"most_segments": MOST_SEGMENTS, "least_segment_keys": LEAST_SEGMENT_KEYS}
         limits |= {"latent_slots": LATENT_SLOTS, "stretch_queries": STRETCH_QUERIES}
@@ -248,13 +260,18 @@ _LATENT = LatentVariant(block_keys=32, k_stages=4, q_register_steps=28)
 _PAIRED_LATENT = replace(_LATENT, cluster=2)
 
 
-def _by_tma(r: Request) -> bool:
+def by_tma(r: Request) -> bool:
     return r.cache is None or r.cache.page_size % _LEAST_BOX_ROWS == 0
 
 
-def _is_invariant(r: Request) -> bool:
+def is_invariant(r: Request) -> bool:
     """A caller who sets num_splits wants a split that doesn't depend on the batch either."""
     return bool(r.options.batch_invariant or r.options.num_splits)
+
+
+def most_segments(r: Request) -> int:
+    """The most that a tile has in batch-invariant mode."""
+    return min(r.options.num_splits or MOST_SEGMENTS, MOST_SEGMENTS, -(-r.seq_k // LEAST_SEGMENT_KEYS))
 
 
 def _may_stretch(r: Request, gpu: GpuSpec) -> bool:
@@ -263,7 +280,7 @@ def _may_stretch(r: Request, gpu: GpuSpec) -> bool:
     They do in a large batch, and for the segments of a single sequence.
     """
     is_small = r.batch <= min(gpu.multiprocessors // r.kv_heads, _STRETCH_SEQUENCES)
-    suits = is_small and (r.batch > 1 or not _is_invariant(r))
+    suits = is_small and (r.batch > 1 or not is_invariant(r))
     # Packed sequences of unequal lengths rarely have the same tiles, unless they are few.
     queries = r.most_queries if r.has_equal_queries else r.seq_q
     return suits and queries <= STRETCH_QUERIES and r.group * r.most_queries > SHORT_ROWS
@@ -282,13 +299,13 @@ def _suits_three_consumers(r: Request) -> bool:
     """Speculation has few tiles, so their padding counts. At dim 64 there are registers for tiles of 192 rows."""
     rows = r.group * r.most_queries
     pads_no_more = -rows % 192 <= -rows % 128
-    return r.has_equal_queries and r.most_queries <= STRETCH_QUERIES and pads_no_more and not _is_invariant(r)
+    return r.has_equal_queries and r.most_queries <= STRETCH_QUERIES and pads_no_more and not is_invariant(r)
 
 
 def _kinds_of_tile(r: Request) -> tuple[bool, bool]:
     """Whether the call wants short tiles, and whether tall ones. Either kind is right for any sequence by itself."""
     # Padding can make packed lengths seem equal, and in batch-invariant mode a sequence must still get its own kind.
-    fewest_rows = r.group * r.most_queries if r.has_equal_queries and not _is_invariant(r) else r.least_rows
+    fewest_rows = r.group * r.most_queries if r.has_equal_queries and not is_invariant(r) else r.least_rows
     # The same bits in any chunking, which num_splits promises, need the same arithmetic for tiles of any height.
     short = not r.options.num_splits and fewest_rows <= SHORT_ROWS
     return short, not short or r.group * r.most_queries > SHORT_ROWS
@@ -302,19 +319,19 @@ def choose_tilings(r: Request, gpu: GpuSpec) -> list[tuple[ServingVariant, range
 
     every, (short, tall) = range(1, r.seq_q + 1), _kinds_of_tile(r)
     # If all tiles are short, the general plan's several parts for each block are better, but segments rule those out.
-    small_batch = (tall or _is_invariant(r)) and _is_small_batch(r, gpu)
+    small_batch = (tall or is_invariant(r)) and _is_small_batch(r, gpu)
     stretches = not small_batch and _may_stretch(r, gpu)
     # Batch-invariant stretches need handovers, which only latent attention and the tilings with short tiles have.
-    plain_stretches = stretches and not _is_invariant(r)
+    plain_stretches = stretches and not is_invariant(r)
     if r.cache and r.cache.fp8:
         widening = replace(narrowest(_FP8_TILINGS), stretches=plain_stretches, small_batch=small_batch)
-        decode = replace(narrowest(_FP8_DECODE_TILINGS), small_batch=small_batch and _is_invariant(r))
+        decode = replace(narrowest(_FP8_DECODE_TILINGS), small_batch=small_batch and is_invariant(r))
         few = SHORT_ROWS // r.group
         if short and tall:
             return [(widening, every[few:]), (decode, every[:few])]
         return [(decode if short else widening, every)]
     # Clusters would take several KV heads in another order, and so give other rows the last wave's segments.
-    rows = r.group if _is_invariant(r) and r.kv_heads > 1 else r.least_rows
+    rows = r.group if is_invariant(r) and r.kv_heads > 1 else r.least_rows
     tiling = narrowest((*_TILINGS, _LATENT if rows % _PAIRED_LATENT.tile_rows else _PAIRED_LATENT))
     if isinstance(tiling, LatentVariant):
         return [(tiling, every)]
@@ -323,10 +340,10 @@ def choose_tilings(r: Request, gpu: GpuSpec) -> list[tuple[ServingVariant, range
         return [(replace(tiling, stretches=plain_stretches, small_batch=small_batch), every)]
     if r.options.batch_invariant and not r.options.num_splits:
         tiling = _for_segments(tiling)
-    if tiling.dim == 64 and _by_tma(r) and not small_batch and _suits_three_consumers(r):
+    if tiling.dim == 64 and by_tma(r) and not small_batch and _suits_three_consumers(r):
         tiling = _THREE_CONSUMERS
     tiling = replace(tiling, short_tiles=short, tall_tiles=tall, stretches=stretches, small_batch=small_batch)
-    return [(tiling if _by_tma(r) else _for_gathering(tiling), every)]
+    return [(tiling if by_tma(r) else _for_gathering(tiling), every)]
 
 
 def _for_gathering(tiling: ServingVariant) -> ServingVariant:
@@ -354,10 +371,10 @@ def specialise(tiling: ServingVariant, r: Request) -> ServingVariant:
         # The kernel looks for cu_seqlens_q at run time, and its tensor maps describe pages.
         packed=False,
         left_window=variant.left_window or cache.left_padded,
-        by_tma=_by_tma(r),
+        by_tma=by_tma(r),
         unit_pages=cache.page_size == 1,
         descaled=cache.descaled,
-        invariant=_is_invariant(r),
+        invariant=is_invariant(r),
         any_scale=variant.any_scale or cache.descaled,
         ones_panel=variant.ones_panel and variant.row_sum,
     )
