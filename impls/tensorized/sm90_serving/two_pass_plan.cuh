@@ -94,7 +94,8 @@ struct TwoPassPlan {
   DEVICE TileSegment describe(u32 item, u32& index) const {
     const bool is_run = item < all_runs;
     u32 number = is_run ? item : item - all_runs;
-    if (!is_run) index = number, number = split_off(index, all_segments);
+    index = 0;
+    if (!is_run && number >= all_segments) number -= all_segments, index = 1 + split_off(number, slices() - 1);
     const u32 end = is_run ? end_run : end_segment;
     const int batch = __popc(__ballot_sync(ALL_LANES, end <= number));
     const Sequence s{of_sequence(batch, sequence.start_q), of_sequence(batch, sequence.seq_q), of_sequence(batch, sequence.first_key),
