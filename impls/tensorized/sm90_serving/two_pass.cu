@@ -59,13 +59,14 @@ struct Block {
       if (is_run || counts >= STALE) {
         const Run run = is_run ? Run::of(segment, index) : Run{0, segment.blocks};
         const bool raised = take_run(segment, run, is_run);
-        const i64 change = is_run ? ENDED + raised * (RAISED + (run.end < segment.blocks) * STALE) : i64(counts % STALE) - counts;
+        const u32 if_raised = run.end < segment.blocks ? OTHER_RAISED + STALE : LAST_RAISED;
+        const i64 change = is_run ? ENDED + raised * if_raised : i64(counts % STALE) - counts;
         if (threadIdx.x == DRAWER) add_release(segment.run_counts(), change);
         __syncwarp();
         if (is_run) item = drawn_item();
       } else {
         const Slice slice{int(index << plan.log_panels()), 1 << plan.log_panels()};
-        take_slice(segment, slice, counts >= RAISED);
+        take_slice(segment, slice, counts);
         if (segment.parts > 1) merge_if_last(p, segment, slice);
         item = next_item();
       }
@@ -95,7 +96,7 @@ struct Block {
     if (threadIdx.x == DRAWER) {
       u32 counts;
       do counts = load_acquire(segment.run_counts());
-      while (counts % RAISED != segment.runs || (counts >= STALE && !accepts_stale));
+      while (counts % LAST_RAISED != segment.runs || (counts >= STALE && !accepts_stale));
       shared.run_counts = counts;
     }
     __syncthreads();
@@ -114,11 +115,13 @@ struct Block {
     return uniform(__syncthreads_or(raised));
   }
 
-  DEVICE void take_slice(const TileSegment& segment, Slice slice, bool has_raised) {
+  DEVICE void take_slice(const TileSegment& segment, Slice slice, u32 counts) {
+    const int longest_run = small_quotient(segment.blocks + segment.runs - 1, segment.runs);
+    const int raising = counts >= OTHER_RAISED ? segment.blocks : counts >= LAST_RAISED ? longest_run : 0;
     Ring<V_STAGES> ring(shared.v_ring);
     ring.count = uniform(values_loaded);
     values_loaded += segment.blocks;
-    if (warp < 4) SliceProduct{p, segment, shared.value_stages, ring, warp}.run(slice, has_raised);
+    if (warp < 4) SliceProduct{p, segment, shared.value_stages, ring, warp}.run(slice, raising);
     else load_slice(p, segment, slice, shared.value_stages, ring, warp - 4), draw();
   }
 };

@@ -19,9 +19,9 @@ static_assert(sizeof(BlockWeights) == BLOCK_WEIGHTS_BYTES);
 
 constexpr int VALUE_PANELS = VALUE_DIM / PANEL_COLUMNS;
 
-// One number counts three things: a segment's runs that have ended, those that have raised a row maximum, and those that
-// have thereby made the weights of later runs stale.
-enum RunCounts : u32 { ENDED = 1, RAISED = 1 << 10, STALE = 1 << 20 };
+// One number counts a segment's runs that have ended, and those that have raised a row maximum. The last run often does,
+// since many models give their first token a large score. Any other makes the weights of later runs stale.
+enum RunCounts : u32 { ENDED = 1, LAST_RAISED = 1 << 10, OTHER_RAISED = 1 << 11, STALE = 1 << 21 };
 
 // Each segment of each tile has these. They are zero before and after a launch.
 struct SegmentCounters {

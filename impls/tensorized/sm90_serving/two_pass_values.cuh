@@ -31,12 +31,16 @@ struct SliceProduct {
   float output[2][PANEL_OUTPUTS] = {};
   RowPair sums{}, maxima{{-INF, -INF}};
 
-  // `has_raised` says whether the maxima may change after the opening blocks.
-  DEVICE void run(Slice slice, bool has_raised) {
-    const int blocks = uniform(segment.blocks), groups = has_raised ? 0 : u32(max(blocks - uniform(segment.opening), 0)) / GROUP;
-    NO_UNROLL for (int left = blocks - groups * GROUP; left; --left) take<1, 2>();
-    if (slice.panels == 1) NO_UNROLL for (int left = groups; left; --left) take<GROUP, 1>();
-    else NO_UNROLL for (int left = groups; left; --left) take<GROUP, 2>();
+  // The maxima may change in the opening blocks and in the last `raising` ones. Those between them go in groups.
+  DEVICE void run(Slice slice, int raising) {
+    const int blocks = uniform(segment.blocks), after_opening = max(blocks - uniform(segment.opening), 0);
+    const int after_groups = min(uniform(raising), after_opening), groups = u32(after_opening - after_groups) / GROUP;
+    NO_UNROLL for (int singles = blocks - groups * GROUP; singles;) {
+      take<1, 2>();
+      if (--singles != after_groups) continue;
+      if (slice.panels == 1) NO_UNROLL for (int left = groups; left; --left) take<GROUP, 1>();
+      else NO_UNROLL for (int left = groups; left; --left) take<GROUP, 2>();
+    }
 
     RowSums totals[2];
     UNROLL for (int half = 0; half < 2; ++half) {
