@@ -171,8 +171,9 @@ DEVICE void describe(Tile& tile, const Params& p, const SequencePlan& plan, int 
   const bool in_step = (in_stretch && s.row_tiles(p) > 1) || (s.row_tiles(p) == 2 && s.end_key - s.first_key > 2048);
   if constexpr (TALL_TILES && !LATENT) tile.paired = tile.rows > 64 || (in_step && !halved);
   // Such tiles still drift apart, and then keys that leave L2 first are gone too soon. That is only worth the risk where
-  // it keeps handovers in L2. Latent tiles keep closer together.
+  // it keeps handovers in L2. Latent tiles keep closer together, unless they are cut into segments.
   const bool reads_alone = (SMALL_BATCH ? s.row_tiles(p) == 1 : queue) && !halved;
-  tile.streams = reads_alone || plan.crowded || (LATENT ? in_stretch || s.row_tiles(p) <= 4 : HANDOVERS && plan.stretch);
+  const bool is_only_tile = LATENT && INVARIANT && s.row_tiles(p) == 1;
+  tile.streams = reads_alone || plan.crowded || (LATENT ? (INVARIANT ? is_only_tile : in_stretch || s.row_tiles(p) <= 4) : HANDOVERS && plan.stretch);
   tile.read_descales(p);
 }

@@ -50,7 +50,7 @@ DEVICE float4* slot_at(const Params& p, int slot) { return p.slots + i64(slot) *
 DEVICE float scale_for_fp16(const float* output, int half) {
   float even = 0x1p-100f, odd = 0;
   UNROLL for (int i = 2 * half; i < SCALED_COLUMNS / 2; i += 4) even = fmaxf(even, fabsf(output[i])), odd = fmaxf(odd, fabsf(output[i + 1]));
-  return __uint_as_float((2 * 127 + 14 << 23) - (__float_as_uint(quad_max(fmaxf(even, odd))) & 0x7f800000));
+  return __uint_as_float((2u * 127 + 14 << 23) - (__float_as_uint(quad_max(fmaxf(even, odd))) & 0x7f800000));
 }
 
 // A warp writes COLUMNS columns of 16 rows.
