@@ -65,9 +65,11 @@ def find_room(r: Request, gpu: GpuSpec) -> Room | None:
     """Returns None if the call should not try two passes."""
     if (r.head_dim, r.value_dim) != LATENT_DIMS or not is_invariant(r) or not by_tma(r) or r.batch > _MOST_SEQUENCES:
         return None
-    rows, segments = r.group * r.seq_q, most_segments(r)
-    tiles = r.kv_heads * (r.batch + (rows - 1) // 64 if r.packed else r.batch * -(-rows // 64))
-    tile_segments, blocks = tiles * segments, tiles * (r.most_seen_keys // 32 + 1 + segments)
+    tiling, rows, segments = TwoPassVariant(), r.group * r.seq_q, most_segments(r)
+    row_tiles = -(-rows // tiling.tile_rows)
+    # Packed rows are those of the whole batch, and each further sequence may start one more tile.
+    tiles = r.kv_heads * (row_tiles + r.batch - 1 if r.packed else r.batch * row_tiles)
+    tile_segments, blocks = tiles * segments, tiles * (r.most_seen_keys // tiling.block_keys + 1 + segments)
     cost = (_TILE_COST * tiles + _READ_COST * r.batch * r.kv_heads) / (10 * gpu.multiprocessors)
     # That is for one segment in each tile. It may be a little over 1, since most sequences may be short.
     if cost > 1.5:
